@@ -1,0 +1,1 @@
+"""Tandem: an LLM inference engine and server."""

@@ -1,0 +1,1 @@
+"""How a step is computed: one set of operations, three implementations."""

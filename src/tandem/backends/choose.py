@@ -1,0 +1,103 @@
+"""From a `--device` string to a backend. Heavy imports happen only for the one chosen."""
+
+import importlib
+import importlib.util
+import logging
+import platform
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from tandem.backends.backend import Backend, Limits
+from tandem.checkpoints.types import ModelConfig
+from tandem.errors import OptionError
+from tandem.options import EngineOptions
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class BackendKind:
+    name: str
+    class_name: str
+    default_rows: int
+    default_step_tokens: int
+    extra: str | None = None
+    needs: tuple[str, ...] = ()
+
+    def missing_packages(self) -> list[str]:
+        return [package for package in self.needs if importlib.util.find_spec(package) is None]
+
+
+CPU = BackendKind("cpu", "CpuBackend", 64, 512)
+CUDA = BackendKind("cuda", "CudaBackend", 256, 8192, "cuda", ("torch", "triton"))
+PORTABLE = BackendKind("portable", "PortableBackend", 64, 512, "torch", ("torch",))
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: BackendKind
+    name: str
+    """As the backend knows it: for the portable backend, a torch device."""
+
+    def open(self, config: ModelConfig, limits: Limits, options: EngineOptions) -> Backend:
+        module = importlib.import_module(f"tandem.backends.{self.kind.name}.backend")
+        return getattr(module, self.kind.class_name)(self.name, config, limits, options)
+
+
+def choose_device(name: str) -> Device:
+    if name == "auto":
+        return _best_device()
+    if name == "cpu":
+        return Device(CPU, name)
+    if re.fullmatch(r"cuda(:\d+)?", name):
+        if problem := _cuda_problem(name):
+            raise OptionError(f"device {name!r} cannot be used: {problem}")
+        return Device(CUDA, name)
+    if name in ("mps", "portable") or name.startswith("portable:"):
+        if problem := _install_problem(PORTABLE):
+            raise OptionError(f"device {name!r} cannot be used: {problem}")
+        return Device(PORTABLE, "cpu" if name == "portable" else name.removeprefix("portable:"))
+    raise OptionError(
+        f"unknown device {name!r}: use auto, cpu, cuda, cuda:N, mps, portable "
+        "or portable:TORCH_DEVICE"
+    )
+
+
+def _best_device() -> Device:
+    if _sees_nvidia_gpu():
+        problem = _cuda_problem("cuda")
+        if problem is None:
+            return Device(CUDA, "cuda")
+        log.warning("Running on the CPU, although there is an NVIDIA GPU: %s", problem)
+    elif sys.platform == "darwin" and platform.machine() == "arm64":
+        problem = _install_problem(PORTABLE)
+        log.warning("Running on the CPU. For the Apple GPU, %s", problem or "pass --device mps")
+    return Device(CPU, "cpu")
+
+
+def _sees_nvidia_gpu() -> bool:
+    # /dev/dxg is how WSL shows a GPU.
+    return any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/dxg"))
+
+
+def _install_problem(kind: BackendKind) -> str | None:
+    if missing := kind.missing_packages():
+        return f"install {' and '.join(missing)} with `pip install 'tandem-llm[{kind.extra}]'`"
+    return None
+
+
+def _cuda_problem(name: str) -> str | None:
+    if problem := _install_problem(CUDA):
+        return problem
+    import torch
+
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} was built without CUDA; install a CUDA build of it"
+    index, count = torch.device(name).index or 0, torch.cuda.device_count()
+    if index >= count:
+        return f"CUDA sees {count} GPUs; check the driver and CUDA_VISIBLE_DEVICES"
+    if torch.cuda.get_device_capability(index) < (8, 0):
+        return f"it predates Ampere and lacks BF16; try --device portable:cuda:{index}"
+    return None

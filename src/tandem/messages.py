@@ -1,0 +1,117 @@
+"""What goes into an engine and what comes out. Plain data, so it can cross processes."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+PAGE_SIZE = 16
+"""Tokens in a KV page, on every backend."""
+MAX_LOGIT_BIASES = 1024
+MAX_TOP_LOGPROBS = 20
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sampling:
+    """How one sequence's tokens are drawn; `backends/sampling.py` defines each field's effect."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    seed: int = 0
+    choice: int = 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Request:
+    """One sequence, already validated. A call with `n` choices is `n` of these."""
+
+    id: int
+    token_ids: list[int]
+    """The prompt, then any tokens that another engine already generated for this request."""
+    prompt_len: int
+    max_tokens: int
+    sampling: Sampling = field(default_factory=Sampling)
+    stop_token_ids: frozenset[int] = frozenset()
+    """Includes the end-of-sequence ids unless they are ignored."""
+    min_tokens: int = 0
+    allowed_token_ids: list[int] | None = None
+    grammar: str | None = None
+    """Opaque here: whoever adds the request turns it into the engine's `Grammar`."""
+    logprobs: int | None = None
+    """How many alternatives to report beside each new token's own logprob."""
+    prompt_logprobs: int | None = None
+    priority: int = 0
+    """Lower runs sooner under the priority policy."""
+    cache_salt: str = ""
+    group: int | None = None
+    """The choices of one call carry one number, and share pages even with the prefix cache off."""
+
+
+@dataclass(slots=True)
+class TokenScore:
+    """One position's logprobs, taken before penalties, masks, temperature and filters."""
+
+    logprob: float
+    rank: int
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+@dataclass(slots=True)
+class Admission:
+    """How a request started."""
+
+    cached_tokens: int
+    queued_seconds: float
+
+
+@dataclass(slots=True)
+class Update:
+    """What one step added to one request. A stop token is included in `token_ids`."""
+
+    id: int
+    token_ids: list[int]
+    finish_reason: FinishReason | None = None
+    scores: list[TokenScore] | None = None
+    admission: Admission | None = None
+    """Set on the first update."""
+    prompt_scores: list[TokenScore] | None = None
+    """Set on the first update, for prompt positions 1 and up."""
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EngineInfo:
+    """What an engine settled on at start-up."""
+
+    device: str
+    backend: str
+    vocab_size: int
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    kv_pages: int
+
+
+@dataclass(slots=True, kw_only=True)
+class EngineStats:
+    """Gauges, then totals since start-up."""
+
+    running: int = 0
+    waiting: int = 0
+    pages_in_use: int = 0
+    pages_cached: int = 0
+    pages_free: int = 0
+
+    steps: int = 0
+    computed_tokens: int = 0
+    generated_tokens: int = 0
+    prefix_queried_tokens: int = 0
+    prefix_hit_tokens: int = 0
+    preemptions: int = 0
