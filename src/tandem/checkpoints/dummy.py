@@ -1,0 +1,48 @@
+"""Random weights from a config alone, for measuring speed."""
+
+import math
+import zlib
+from functools import cache
+
+import numpy as np
+
+from tandem.checkpoints.types import Tensor
+from tandem.checkpoints.weights import EMBEDDING, FLOAT_TYPES, HEAD
+
+_STD = 0.02
+# Drawing billions of values would take a minute, so tensors repeat one pool. Its length is prime,
+# so that no two rows of a matrix start at the same place in it.
+_POOL_SIZE = 1_000_003
+
+
+@cache
+def _pool() -> np.ndarray:
+    values = np.random.default_rng(0).standard_normal(_POOL_SIZE, np.float32) * _STD
+    return values.astype(FLOAT_TYPES["BF16"])
+
+
+class _DummyTensor(Tensor):
+    dtype = "BF16"
+
+    def __init__(self, name: str, shape: tuple[int, ...]) -> None:
+        self.name = name
+        self.shape = shape
+        self.random_std = _STD if len(shape) == 2 else None
+
+    def read(self) -> np.ndarray:
+        if self.name.endswith("norm.weight"):
+            return np.ones(self.shape, FLOAT_TYPES["BF16"])
+        pool = np.roll(_pool(), zlib.crc32(self.name.encode()) % _POOL_SIZE)
+        size = math.prod(self.shape)
+        return np.tile(pool[:size], -(-size // _POOL_SIZE))[:size].reshape(self.shape)
+
+
+class DummyWeights:
+    def __init__(self, tied_head: bool) -> None:
+        self._tied_head = tied_head
+        self._tensors: dict[str, Tensor] = {}
+
+    def get(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        if name == HEAD and self._tied_head:
+            name = EMBEDDING
+        return self._tensors.setdefault(name, _DummyTensor(name, shape))

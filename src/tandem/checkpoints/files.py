@@ -1,0 +1,87 @@
+"""Opening a model's files, so that every way of failing becomes one line that names the file."""
+
+import json
+import mmap
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tandem.errors import CheckpointError
+
+MAX_TEXT_BYTES = 256 << 20
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class MappedFile:
+    """A read-only mapping, whose pages are loaded when touched and can be given back."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            # Opening a pipe or a device could block for ever.
+            if not path.is_file():
+                raise self.error("not a regular file" if path.exists() else "the file is missing")
+            if path.stat().st_size == 0:
+                raise self.error("the file is empty")
+            with path.open("rb") as file:
+                self.data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        except OSError as error:
+            raise self.error(f"cannot be read: {error.strerror}") from None
+        if self.data[: len(_LFS_POINTER)] == _LFS_POINTER:
+            raise self.error("this is a Git LFS pointer, not the file itself; run `git lfs pull`")
+
+    def error(self, cause: str) -> CheckpointError:
+        return CheckpointError(f"{self.path}: {cause}")
+
+    def require(self, end: int, what: str) -> None:
+        if end > len(self.data):
+            raise self.error(
+                f"the file is cut short or corrupt: {what} ends at byte {end:,}, "
+                f"but there are {len(self.data):,}"
+            )
+
+    def array(self, offset: int, size: int, dtype: np.dtype) -> np.ndarray:
+        values = np.frombuffer(self.data, dtype, size // dtype.itemsize, offset)
+        return values if values.flags.aligned else values.copy()
+
+    def release(self, offset: int, size: int) -> None:
+        start = offset - offset % mmap.PAGESIZE
+        self.data.madvise(mmap.MADV_DONTNEED, start, offset + size - start)
+
+
+def read_text(path: Path) -> str | None:
+    """None if there is no such file. A byte order mark is dropped, and CRLF becomes LF."""
+    if not path.exists():
+        return None
+    if path.is_file() and path.stat().st_size == 0:
+        return ""
+    file = MappedFile(path)
+    if len(file.data) > MAX_TEXT_BYTES:
+        raise file.error(f"a text file of {len(file.data):,} bytes is too large")
+    try:
+        return str(file.data, "utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError:
+        raise file.error("not UTF-8 text") from None
+
+
+def parse_object(text: str | bytes, source: object) -> dict[str, Any]:
+    try:
+        parsed = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{source}: damaged JSON: {error}") from None
+    if not isinstance(parsed, dict):
+        raise CheckpointError(f"{source}: expected a JSON object, found {brief(parsed)}")
+    return parsed
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    text = read_text(path)
+    return {} if text is None else parse_object(text, path)
+
+
+def brief(value: object) -> str:
+    """A value from a file, made safe to quote in a one-line message."""
+    text = repr(value)
+    return text if len(text) <= 80 else f"{text[:77]}..."

@@ -1,0 +1,81 @@
+"""Tensors that lie in mapped files, and finding them by name."""
+
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from tandem.checkpoints.files import MappedFile
+from tandem.checkpoints.types import Tensor
+from tandem.errors import CheckpointError
+
+FLOAT_TYPES = {
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F16": np.dtype(np.float16),
+    "F32": np.dtype(np.float32),
+}
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+
+
+@dataclass(eq=False)
+class MappedTensor(Tensor):
+    file: MappedFile
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    offset: int
+    size: int
+
+    def check_type(self) -> None:
+        """Asked only of the tensors that a model uses: a file may hold others of any type."""
+        if self.dtype not in FLOAT_TYPES:
+            raise self.file.error(
+                f"tensor {self.name} has type {self.dtype}; only BF16, F16 and F32 are supported"
+            )
+
+    def read(self) -> np.ndarray:
+        return self.file.array(self.offset, self.size, FLOAT_TYPES[self.dtype]).reshape(self.shape)
+
+    def release(self) -> None:
+        self.file.release(self.offset, self.size)
+
+
+class StoredWeights:
+    """A tied head is the very object that the embedding is."""
+
+    def __init__(self, tensors: dict[str, MappedTensor], source: object, tied_head: bool) -> None:
+        self._tensors = dict(tensors)
+        self._source = source
+        embedding, head = tensors.get(EMBEDDING), tensors.get(HEAD)
+        # Writers keep either name, or both. Like transformers, trust two unlike tensors over the
+        # config: fine-tuning often unties them and leaves the flag.
+        if tied_head and (kept := embedding or head) and _look_alike(kept, head or kept):
+            self._tensors[EMBEDDING] = self._tensors[HEAD] = kept
+
+    def get(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        tensor = self._tensors.get(name)
+        if tensor is None:
+            raise CheckpointError(f"{self._source}: tensor {name} is missing")
+        tensor.check_type()
+        if tensor.shape != shape:
+            raise tensor.file.error(
+                f"tensor {tensor.name} has shape {list(tensor.shape)}, "
+                f"but the config implies {list(shape)}"
+            )
+        return tensor
+
+
+def _look_alike(a: MappedTensor, b: MappedTensor) -> bool:
+    if a is b:
+        return True
+    if (a.shape, a.dtype, a.size) != (b.shape, b.dtype, b.size):
+        return False
+    piece, byte = 1 << 24, np.dtype(np.uint8)
+    for start in range(0, a.size, piece):
+        size = min(piece, a.size - start)
+        same = np.array_equal(*(t.file.array(t.offset + start, size, byte) for t in (a, b)))
+        b.file.release(b.offset + start, size)
+        if not same:
+            return False
+    return True
