@@ -1,0 +1,163 @@
+"""Memory and rows for the portable operations. Every call returns when its work is done."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+import torch
+
+from tandem import host
+from tandem.backends.backend import Batch, Limits, Picks, Sampled, Scores
+from tandem.backends.portable import sampler
+from tandem.backends.portable.ops import LayerCache, PortableOps, Run, Step, Stream
+from tandem.backends.portable.rows import Row
+from tandem.checkpoints.types import ModelConfig
+from tandem.errors import OptionError
+from tandem.messages import PAGE_SIZE
+from tandem.options import EngineOptions
+from tandem.scheduling.plan import Joined, PageRun
+
+_DTYPES = {
+    "float32": torch.float32,
+    "float": torch.float32,
+    "float16": torch.float16,
+    "half": torch.float16,
+    "bfloat16": torch.bfloat16,
+}
+
+
+class PortableBackend(PortableOps):
+    steps_in_flight = 1
+
+    def __init__(
+        self, device: str, config: ModelConfig, limits: Limits, options: EngineOptions
+    ) -> None:
+        if options.quantization is not None:
+            raise OptionError(f"the portable backend has no quantization {options.quantization!r}")
+        if options.deterministic:
+            raise OptionError("the portable backend cannot be deterministic; use cpu or cuda")
+        where = _usable_device(device)
+        dtype = _named_dtype("dtype", options.dtype, _best_dtype(where))
+        super().__init__(config, limits.context, where, dtype)
+        if where.type == "cpu":
+            torch.set_num_threads(options.threads or host.usable_cores())
+        self.limits = limits
+        self.rows = [Row.empty(limits) for _ in range(limits.rows)]
+        self._memory_share = options.gpu_memory_utilization
+        self._kv_dtype = _named_dtype("kv_cache_dtype", options.kv_cache_dtype, dtype)
+        token_bytes = 2 * config.kv_heads * config.head_dim * self._kv_dtype.itemsize
+        self.page_bytes = config.layers * PAGE_SIZE * token_bytes
+
+    def kv_budget(self) -> int:
+        # Half is left for activations, which torch allocates as it goes.
+        budget = host.available_memory() // 2
+        if self.device.type == "cuda":
+            free, total = torch.cuda.mem_get_info(self.device)
+            budget = int(free - total * (1 - self._memory_share)) // 2
+        elif self.device.type == "mps":
+            allowed = torch.mps.recommended_max_memory() * self._memory_share
+            budget = min(budget, int(allowed - torch.mps.driver_allocated_memory()) // 2)
+        return max(budget, 0)
+
+    def allocate_kv(self, pages: int) -> list[LayerCache]:
+        shape = (2, pages * PAGE_SIZE, self.config.kv_heads, self.config.head_dim)
+        caches = []
+        for window in self.config.windows:
+            keys, values = torch.empty(shape, dtype=self._kv_dtype, device=self.device)
+            caches.append(LayerCache(keys, values, window))
+        return caches
+
+    def write_rows(self, joined: Sequence[Joined], pages: Sequence[PageRun]) -> None:
+        for request in joined:
+            self.rows[request.row].take_over(request)
+        for run in pages:
+            self.rows[run.row].pages[run.first : run.first + len(run.pages)] = run.pages
+
+    def capture(
+        self, forward: Callable[[], Stream], head: Callable[[Stream], torch.Tensor]
+    ) -> "PortableProgram":
+        return PortableProgram(self, forward, head)
+
+
+class PortableProgram:
+    """Nothing is recorded: each step simply calls the model again."""
+
+    def __init__(
+        self,
+        backend: PortableBackend,
+        forward: Callable[[], Stream],
+        head: Callable[[Stream], torch.Tensor],
+    ) -> None:
+        self._backend = backend
+        self._rows = backend.rows
+        self._sampled_vocab = backend.limits.sampled_vocab
+        self._forward = forward
+        self._head = head
+
+    def forward(self, batch: Batch) -> None:
+        token_ids, positions, slots, runs = [], [], [], []
+        offset = 0
+        for index, start, count in zip(batch.rows, batch.starts, batch.counts, strict=True):
+            row, end = self._rows[index], start + count
+            context = row.slots(np.arange(end))
+            token_ids.append(row.token_ids[start:end])
+            positions.append(np.arange(start, end))
+            slots.append(context[start:])
+            runs.append(Run(slice(offset, offset + int(count)), self._upload(context)))
+            offset += int(count)
+        self._backend.step = Step(
+            self._upload(*token_ids), self._upload(*positions), self._upload(*slots), runs
+        )
+        self._stream = self._forward()
+
+    def sample(
+        self, picks: Picks, masks: Mapping[int, np.ndarray], top: int | None
+    ) -> Callable[[], Sampled]:
+        logits = self.logits(picks)
+        token_ids = np.zeros(len(logits), np.int32)
+        for pick, (index, position) in enumerate(zip(picks.rows, picks.positions, strict=True)):
+            row, following = self._rows[index], int(position) + 1
+            token_ids[pick] = row.token_ids[following] = sampler.draw(
+                logits[pick], row, following, masks.get(pick), self._sampled_vocab
+            )
+        scores = None if top is None else sampler.score(logits, token_ids, top, self._sampled_vocab)
+        return lambda: Sampled(token_ids, scores)
+
+    def score(self, picks: Picks, top: int) -> Callable[[], Scores]:
+        places = zip(picks.rows, picks.positions, strict=True)
+        following = np.array([self._rows[row].token_ids[at + 1] for row, at in places], np.int64)
+        scores = sampler.score(self.logits(picks), following, top, self._sampled_vocab)
+        return lambda: scores
+
+    def logits(self, picks: Picks) -> np.ndarray:
+        self._backend.picked = self._upload(picks.indices)
+        return self._head(self._stream).cpu().numpy()
+
+    def _upload(self, *indices: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(np.concatenate(indices, dtype=np.int64)).to(self._backend.device)
+
+
+def _usable_device(name: str) -> torch.device:
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).cpu()
+    # torch raises all of these, depending on which devices it was built for.
+    except (AssertionError, ImportError, RuntimeError) as error:
+        reason = str(error).partition("\n")[0].partition(". ")[0]
+        raise OptionError(f"torch cannot use device {name!r}: {reason}") from None
+    return device
+
+
+def _best_dtype(device: torch.device) -> torch.dtype:
+    if device.type == "cpu":
+        return torch.float32
+    if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.float16
+    return torch.bfloat16
+
+
+def _named_dtype(option: str, name: str, automatic: torch.dtype) -> torch.dtype:
+    if name != "auto" and name not in _DTYPES:
+        raise OptionError(
+            f"the portable backend has no {option} {name!r}: use auto, bfloat16, float16 or float32"
+        )
+    return _DTYPES.get(name, automatic)
