@@ -2,6 +2,16 @@
 
 from dataclasses import dataclass
 
+from tandem.errors import OptionError
+
+_COUNT_RANGES = {
+    "threads": (1, 1024),
+    "max_model_len": (2, 2**24),
+    "max_num_seqs": (1, 4096),
+    "max_num_batched_tokens": (1, 2**17),
+    "kv_cache_memory_bytes": (1, 2**50),
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
@@ -27,3 +37,12 @@ class EngineOptions:
     kv_cache_memory_bytes: int | None = None
     kv_cache_dtype: str = "auto"
     enable_prefix_caching: bool = True
+
+    def __post_init__(self) -> None:
+        for name, (least, most) in _COUNT_RANGES.items():
+            value = getattr(self, name)
+            if value is not None and not (type(value) is int and least <= value <= most):
+                raise OptionError(f"{name} must be an integer from {least} to {most}: {value!r}")
+        share = self.gpu_memory_utilization
+        if not (isinstance(share, int | float) and 0 < share <= 1):
+            raise OptionError(f"gpu_memory_utilization must be above 0 and at most 1: {share!r}")

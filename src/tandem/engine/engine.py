@@ -1,0 +1,126 @@
+"""The one generation loop."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tandem.engine.executor import Executor
+from tandem.engine.masks import Constraint, Grammar
+from tandem.errors import RequestError
+from tandem.messages import EngineInfo, EngineStats, Request, Update
+from tandem.scheduling.plan import StepPlan
+from tandem.scheduling.scheduler import Scheduler
+
+
+@dataclass(slots=True)
+class _Launched:
+    plan: StepPlan
+    step: Any
+    started: float
+
+
+class Engine:
+    """Not thread-safe: one thread adds, aborts and steps."""
+
+    def __init__(
+        self, scheduler: Scheduler, executor: Executor[Any], info: EngineInfo, sampled_vocab: int
+    ) -> None:
+        self.info = info
+        self.observer: Callable[[StepPlan, float, float], None] | None = None
+        """Told of each finished step, with its launch and collection times by `time.monotonic`."""
+        self._scheduler = scheduler
+        self._executor = executor
+        self._sampled_vocab = sampled_vocab
+        self._constraints: dict[int, Constraint] = {}
+        self._in_flight: _Launched | None = None
+
+    @property
+    def busy(self) -> bool:
+        return len(self._scheduler) > 0 or self._in_flight is not None
+
+    def stats(self) -> EngineStats:
+        return self._scheduler.stats()
+
+    def add(self, request: Request, grammar: Grammar | None = None) -> None:
+        self._check(request)
+        if Constraint.needed(request, grammar):
+            self._constraints[request.id] = Constraint(request, grammar, self._sampled_vocab)
+        self._scheduler.add(request)
+
+    def abort(self, request_id: int) -> None:
+        self._scheduler.abort(request_id)
+        self._constraints.pop(request_id, None)
+
+    def step(self) -> list[Update]:
+        """Launches a step and finishes one: the same one, or the one before if they overlap."""
+        plan = self._scheduler.plan()
+        started = time.monotonic()
+        launched = plan and _Launched(plan, self._executor.launch(plan), started)
+        previous, self._in_flight = self._in_flight, None
+
+        updates: list[Update] = []
+        # A grammar's mask depends on the previous token, and is built while the device runs.
+        if previous and any(constraint.grammar for constraint in self._constraints.values()):
+            updates += self._finish(previous)
+            previous = None
+        if launched:
+            self._executor.sample(launched.step, self._masks(launched.plan, updates))
+        if previous:
+            updates += self._finish(previous)
+        if launched and self._executor.steps_in_flight == 1:
+            updates += self._finish(launched)
+        else:
+            self._in_flight = launched
+        return updates
+
+    def _finish(self, launched: _Launched) -> list[Update]:
+        updates = self._scheduler.commit(launched.plan, self._executor.collect(launched.step))
+        if self._constraints:
+            updates = [self._advance(update) for update in updates]
+        if self.observer:
+            self.observer(launched.plan, launched.started, time.monotonic())
+        return updates
+
+    def _advance(self, update: Update) -> Update:
+        if update.finish_reason:
+            self._constraints.pop(update.id, None)
+        elif constraint := self._constraints.get(update.id):
+            try:
+                constraint.advance(update.token_ids)
+            except RequestError as error:
+                return self._fail(update.id, error)
+        return update
+
+    def _masks(self, plan: StepPlan, updates: list[Update]) -> dict[int, np.ndarray]:
+        """A request whose grammar fails ends here, with an update of its own."""
+        masks = {}
+        for pick, entry in enumerate(plan.sampled if self._constraints else ()):
+            if constraint := self._constraints.get(plan.ids[entry]):
+                try:
+                    mask = constraint.mask(plan.starts[entry] + plan.counts[entry])
+                except RequestError as error:
+                    updates.append(self._fail(plan.ids[entry], error))
+                    continue
+                if mask is not None:
+                    masks[pick] = mask
+        return masks
+
+    def _fail(self, request_id: int, error: RequestError) -> Update:
+        self.abort(request_id)
+        return Update(request_id, [], "error", error=str(error))
+
+    def _check(self, request: Request) -> None:
+        """The front end gives better messages; this keeps its mistakes away from the kernels."""
+        length, limit = len(request.token_ids), self.info.max_model_len
+        if request.id in self._scheduler:
+            raise RequestError(f"request {request.id} is already running")
+        if not 0 < request.prompt_len <= length < limit:
+            raise RequestError(f"a request must hold 1 to {limit - 1} tokens, not {length}")
+        if length >= request.prompt_len + max(request.max_tokens, 1):
+            raise RequestError("the request already has all its tokens")
+        for ids in (request.token_ids, request.sampling.logit_bias, request.stop_token_ids):
+            if ids and not 0 <= min(ids) <= max(ids) < self.info.vocab_size:
+                raise RequestError(f"token ids must be from 0 to {self.info.vocab_size - 1}")

@@ -1,0 +1,100 @@
+"""Runs step plans on one backend. Owns the KV memory, and knows requests only as rows."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+import numpy as np
+
+from tandem.backends.backend import Backend, Batch, Limits, Picks, Sampled, Scores
+from tandem.messages import TokenScore
+from tandem.models import Model
+from tandem.scheduling.plan import Scoring, StepPlan, StepResult
+
+Step = TypeVar("Step")
+
+
+class Executor(Protocol[Step]):
+    """Each step is launched, then sampled, before the next is launched. Only `collect` blocks."""
+
+    steps_in_flight: int
+
+    def launch(self, plan: StepPlan) -> Step: ...
+
+    def sample(self, step: Step, masks: Mapping[int, np.ndarray]) -> None:
+        """`masks` are keyed by index into the plan's sampled entries."""
+
+    def collect(self, step: Step) -> StepResult: ...
+
+
+@dataclass(slots=True)
+class ModelStep:
+    plan: StepPlan
+    picks: Picks
+    prompt_scores: list[list[Callable[[], Scores]]]
+    sampled: Callable[[], Sampled] | None = None
+
+
+class ModelExecutor:
+    def __init__(self, backend: Backend, model: Model, limits: Limits, pages: int) -> None:
+        self.steps_in_flight = backend.steps_in_flight
+        self._backend = backend
+        self._limits = limits
+        caches = backend.allocate_kv(pages)
+        self._program = backend.capture(lambda: model.forward(caches), model.head)
+
+    def launch(self, plan: StepPlan) -> ModelStep:
+        if plan.pages:
+            self._backend.write_rows(plan.joined, plan.pages)
+        rows, starts, counts = np.array([plan.rows, plan.starts, plan.counts], np.int32)
+        self._program.forward(Batch(rows, starts, counts))
+
+        last_indices = counts.cumsum(dtype=np.int32) - 1
+        picks = np.array([last_indices, rows, starts + counts - 1])
+        if len(plan.sampled) < len(plan.ids):
+            picks = picks.take(plan.sampled, axis=1)
+        prompt_scores = [self._score_prompt(plan, scoring) for scoring in plan.scorings]
+        return ModelStep(plan, Picks(*picks), prompt_scores)
+
+    def sample(self, step: ModelStep, masks: Mapping[int, np.ndarray]) -> None:
+        top = max(step.plan.top_logprobs.values(), default=None)
+        step.sampled = self._program.sample(step.picks, masks, top)
+
+    def collect(self, step: ModelStep) -> StepResult:
+        assert step.sampled
+        plan, sampled = step.plan, step.sampled()
+        result = StepResult(sampled.token_ids[:, None].tolist())
+        if sampled.scores:
+            for pick, entry in enumerate(plan.sampled):
+                if (top := plan.top_logprobs.get(entry)) is not None:
+                    result.scores[entry] = [_token_score(sampled.scores, pick, top)]
+        for scoring, waits in zip(plan.scorings, step.prompt_scores, strict=True):
+            result.prompt_scores.append(
+                [
+                    _token_score(scores, pick, scoring.top)
+                    for scores in (wait() for wait in waits)
+                    for pick in range(len(scores.logprobs))
+                ]
+            )
+        return result
+
+    def _score_prompt(self, plan: StepPlan, scoring: Scoring) -> list[Callable[[], Scores]]:
+        """In slices, so that logits never take more memory than those of a full batch."""
+        index_of_zero = sum(plan.counts[: scoring.entry]) - plan.starts[scoring.entry]
+        waits = []
+        for start in range(scoring.start, scoring.end, self._limits.rows):
+            end = min(start + self._limits.rows, scoring.end)
+            positions = np.arange(start, end, dtype=np.int32)
+            rows = np.full_like(positions, plan.rows[scoring.entry])
+            picks = Picks(positions + index_of_zero, rows, positions)
+            waits.append(self._program.score(picks, scoring.top))
+        return waits
+
+
+def _token_score(scores: Scores, pick: int, top: int) -> TokenScore:
+    return TokenScore(
+        float(scores.logprobs[pick]),
+        int(scores.ranks[pick]),
+        scores.top_ids[pick, :top].tolist(),
+        scores.top_logprobs[pick, :top].tolist(),
+    )

@@ -1,0 +1,62 @@
+"""What this process may use of the machine, which in a container is less than the machine has."""
+
+import math
+import os
+from pathlib import Path
+
+_ROOT = Path("/")
+
+
+def usable_cores(root: Path = _ROOT) -> int:
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    for group in _cgroups(root, "cpu"):
+        allowance = _numbers(group / "cpu.max") or (
+            _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")
+        )
+        if len(allowance) == 2:
+            # Rounded down: threads that outrun the quota are all stopped together.
+            cores = min(cores, max(1, math.floor(allowance[0] / allowance[1])))
+    return cores
+
+
+def available_memory(root: Path = _ROOT) -> int:
+    """Bytes that can still be taken, counting file pages that the system would give up."""
+    kibibytes = _field(root / "proc/meminfo", "MemAvailable:")
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    available = total // 2 if kibibytes is None else kibibytes * 1024
+    for group in _cgroups(root, "memory"):
+        for limit_file, in_use in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")):
+            for limit in _numbers(group / limit_file):
+                available = min(available, limit - (_field(group / "memory.stat", in_use) or 0))
+    return max(available, 0)
+
+
+def _cgroups(root: Path, controller: str) -> list[Path]:
+    """This process's control groups and their ancestors, whose limits bind it too."""
+    groups = []
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount, group = root / "sys/fs/cgroup" / controllers, Path(path.lstrip("/"))
+            groups += [mount / ancestor for ancestor in (group, *group.parents)]
+    return groups
+
+
+def _numbers(file: Path) -> list[int]:
+    """Empty where there is no limit, which is spelled `max` or -1."""
+    words = _read(file).split()
+    return [int(word) for word in words] if all(word.isdigit() for word in words) else []
+
+
+def _field(file: Path, name: str) -> int | None:
+    lines = (line.split() for line in _read(file).splitlines())
+    return next((int(words[1]) for words in lines if words[:1] == [name]), None)
+
+
+def _read(file: Path) -> str:
+    try:
+        return file.read_text()
+    except OSError:
+        return ""

@@ -1,0 +1,85 @@
+"""The KV pool and its prefix cache, as page numbers."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+
+class PagePool:
+    """A page is in use (held by requests), cached (published, held by none) or free.
+
+    A published page is full and is never written again, so any number of requests may hold it.
+    """
+
+    def __init__(self, size: int, keep_released: bool = True) -> None:
+        self.size = size
+        self._keep_released = keep_released
+        # Grows with the highest page handed out. Freed pages go out again before new ones, so a
+        # CPU pool touches no more memory than it must.
+        self._holders: list[int] = []
+        self._freed: list[int] = []
+        self._least_recent_first: OrderedDict[int, None] = OrderedDict()
+        self._page_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def free(self) -> int:
+        return self.size - len(self._holders) + len(self._freed)
+
+    @property
+    def cached(self) -> int:
+        return len(self._least_recent_first)
+
+    @property
+    def in_use(self) -> int:
+        return self.size - self.free - self.cached
+
+    def match(self, keys: Iterable[bytes]) -> list[int]:
+        """Takes hold of the pages published under `keys`, up to the first that is missing."""
+        pages = []
+        for key in keys:
+            page = self._page_of.get(key)
+            if page is None:
+                break
+            self._least_recent_first.pop(page, None)
+            self._holders[page] += 1
+            pages.append(page)
+        return pages
+
+    def reserve(self, count: int) -> list[int] | None:
+        """Takes `count` pages to write to, evicting cached ones if need be, or takes none."""
+        if count > self.free + self.cached:
+            return None
+        return [self._take() for _ in range(count)]
+
+    def publish(self, keys: Iterable[bytes], pages: Iterable[int]) -> None:
+        for key, page in zip(keys, pages, strict=True):
+            if self._page_of.setdefault(key, page) == page:
+                self._key_of[page] = key
+
+    def release(self, pages: Sequence[int]) -> None:
+        # Last page first, so that a prefix outlives its continuations.
+        for page in reversed(pages):
+            self._holders[page] -= 1
+            if self._holders[page]:
+                continue
+            if self._keep_released and page in self._key_of:
+                self._least_recent_first[page] = None
+            else:
+                self._forget(page)
+                self._freed.append(page)
+
+    def _take(self) -> int:
+        if self._freed:
+            page = self._freed.pop()
+        elif len(self._holders) < self.size:
+            page = len(self._holders)
+            self._holders.append(0)
+        else:
+            page, _ = self._least_recent_first.popitem(last=False)
+            self._forget(page)
+        self._holders[page] = 1
+        return page
+
+    def _forget(self, page: int) -> None:
+        if (key := self._key_of.pop(page, None)) is not None:
+            del self._page_of[key]

@@ -1,0 +1,290 @@
+"""Continuous batching: shares one token budget and one page pool among the requests.
+
+The executor runs steps in the order in which they were planned. A row or page that is released
+here can therefore be handed out at once: its next user runs after its last.
+"""
+
+import heapq
+import itertools
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from tandem.messages import PAGE_SIZE, Admission, EngineStats, FinishReason, Request, Update
+from tandem.scheduling.pages import PagePool
+from tandem.scheduling.plan import Joined, PageRun, Scoring, StepPlan, StepResult
+from tandem.scheduling.policies import Policy, Rank
+from tandem.scheduling.state import RequestState
+
+
+class Scheduler:
+    """The only writer of request state. Plans must be committed in the order they were made."""
+
+    def __init__(
+        self,
+        *,
+        pages: int,
+        rows: int,
+        step_tokens: int,
+        context: int,
+        policy: Policy,
+        prefix_caching: bool = True,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        assert context - 1 <= pages * PAGE_SIZE, "a request alone must always fit"
+        self._pool = PagePool(pages, keep_released=prefix_caching)
+        self._free_rows = list(reversed(range(rows)))
+        self._step_tokens = step_tokens
+        self._context = context
+        self._policy = policy
+        self._prefix_caching = prefix_caching
+        self._clock = clock
+
+        self._states: dict[int, RequestState] = {}
+        self._running: list[RequestState] = []
+        self._waiting: list[tuple[Rank, RequestState]] = []
+        self._unannounced: set[int] = set()
+        self._arrivals = itertools.count()
+        self._totals = EngineStats()
+
+    def __len__(self) -> int:
+        return len(self._states)
+
+    def __contains__(self, request_id: int) -> bool:
+        return request_id in self._states
+
+    def stats(self) -> EngineStats:
+        return replace(
+            self._totals,
+            running=len(self._running),
+            waiting=len(self._states) - len(self._running),
+            pages_in_use=self._pool.in_use,
+            pages_cached=self._pool.cached,
+            pages_free=self._pool.free,
+        )
+
+    def add(self, request: Request) -> None:
+        arrival = next(self._arrivals)
+        if self._prefix_caching:
+            salt = f"salt {request.cache_salt}"
+        else:
+            salt = f"alone {arrival}" if request.group is None else f"group {request.group}"
+        work = self._totals.computed_tokens
+        state = RequestState(request, self._context, salt, arrival, work, self._clock())
+        self._states[request.id] = state
+        self._unannounced.add(request.id)
+        self._enqueue(state)
+
+    def abort(self, request_id: int) -> None:
+        if state := self._states.get(request_id):
+            self._remove(state)
+
+    def plan(self) -> StepPlan | None:
+        """The next step, or None if nothing can run until an earlier one is committed."""
+        plan = StepPlan()
+        preemptions = self._totals.preemptions
+        self._running.sort(key=self._policy.rank)
+        behind = self._plan_next_tokens(plan)
+        # Admitting right after a preemption would take back the pages that it freed.
+        self._plan_chunks(plan, behind, admitting=self._totals.preemptions == preemptions)
+        if not plan.ids:
+            return None
+        self._totals.steps += 1
+        self._totals.computed_tokens += sum(plan.counts)
+        return plan
+
+    def commit(self, plan: StepPlan, result: StepResult) -> list[Update]:
+        """Takes in a step's tokens. Those of requests that ended meanwhile are dropped."""
+        for scoring, scores in zip(plan.scorings, result.prompt_scores, strict=True):
+            state = self._states.get(plan.ids[scoring.entry])
+            if state and state.prompt_scores is not None:
+                state.prompt_scores += scores
+
+        updates = []
+        for entry, token_ids in zip(plan.sampled, result.token_ids, strict=True):
+            state = self._states.get(plan.ids[entry])
+            if state is None:
+                continue
+            request = state.request
+            state.tokens.extend(token_ids)
+            reason: FinishReason | None = None
+            if token_ids[-1] in request.stop_token_ids:
+                reason = "stop"
+            elif len(state.tokens) >= state.final_length:
+                reason = "length"
+            update = Update(request.id, token_ids, reason, result.scores.get(entry))
+            if request.id in self._unannounced:
+                update = self._announce(state, update)
+            if reason:
+                self._remove(state)
+            self._totals.generated_tokens += len(update.token_ids)
+            updates.append(update)
+        return updates
+
+    def _announce(self, state: RequestState, update: Update) -> Update:
+        self._unannounced.remove(update.id)
+        if state.request.max_tokens == 0:
+            update = Update(update.id, [], "length")
+        return replace(update, admission=state.admission, prompt_scores=state.prompt_scores)
+
+    def _plan_next_tokens(self, plan: StepPlan) -> list[RequestState]:
+        """Serves the requests that need one token, so that no prompt ever stalls a stream.
+
+        Returns those that need more.
+        """
+        behind = []
+        for state in self._running:  # A preemption shortens this list from its end.
+            if state.length >= state.final_length:
+                continue
+            if state.length - state.computed > 1:
+                behind.append(state)
+            elif len(plan.ids) < self._step_tokens and (
+                state.computed < len(state.pages) * PAGE_SIZE or self._grow(state)
+            ):
+                self._give(plan, state, 1)
+        return behind
+
+    def _plan_chunks(self, plan: StepPlan, behind: list[RequestState], admitting: bool) -> None:
+        """Spends the rest of the budget on running and waiting requests, in order of rank."""
+        if self._policy.whole_batches:
+            if admitting and not self._running:
+                while state := self._admit():
+                    behind.append(state)
+            admitting = False
+
+        budget = self._step_tokens - len(plan.ids)
+        behind.reverse()
+        while budget:
+            state = None
+            if admitting and (not behind or self._waiting_outranks(behind[-1])):
+                state = self._admit()
+                admitting = state is not None
+            if state is None:
+                if not behind:
+                    break
+                state = behind.pop()
+                self._catch_up(state)
+            count = min(budget, state.length - state.computed)
+            self._give(plan, state, count)
+            # Published before they are computed, so that an equal prompt in this very step hits.
+            self._publish(state)
+            budget -= count
+
+    def _give(self, plan: StepPlan, state: RequestState, count: int) -> None:
+        request, row, start, entry = state.request, state.row, state.computed, len(plan.ids)
+        assert row is not None
+        plan.ids.append(request.id)
+        plan.rows.append(row)
+        plan.starts.append(start)
+        plan.counts.append(count)
+        state.computed = end = start + count
+        state.last_served = self._totals.computed_tokens + 1
+
+        if state.sent_pages < len(state.pages):
+            if state.sent_pages == 0:
+                tokens = state.tokens[:]
+                plan.joined.append(Joined(row, tokens, request.prompt_len, request.sampling))
+            plan.pages.append(PageRun(row, state.sent_pages, state.pages[state.sent_pages :]))
+            state.sent_pages = len(state.pages)
+        if request.prompt_logprobs is not None:
+            scored = min(end, request.prompt_len - 1)
+            if state.scored < scored:
+                plan.scorings.append(Scoring(entry, state.scored, scored, request.prompt_logprobs))
+                state.scored = scored
+        if end == state.length:
+            plan.sampled.append(entry)
+            state.length += 1
+            if request.logprobs is not None:
+                plan.top_logprobs[entry] = request.logprobs
+
+    def _grow(self, state: RequestState) -> bool:
+        """Adds a page, preempting from the worst rank up. False if that reached this request."""
+        while (pages := self._pool.reserve(1)) is None:
+            victim = self._running[-1]
+            self._vacate(victim)
+            self._enqueue(victim)
+            self._totals.preemptions += 1
+            if victim is state:
+                return False
+        state.pages += pages
+        return True
+
+    def _enqueue(self, state: RequestState) -> None:
+        heapq.heappush(self._waiting, (self._policy.rank(state), state))
+
+    def _first_waiting(self) -> RequestState | None:
+        while self._waiting:
+            state = self._waiting[0][1]
+            if self._states.get(state.request.id) is state:
+                return state
+            heapq.heappop(self._waiting)
+        return None
+
+    def _waiting_outranks(self, state: RequestState) -> bool:
+        return self._first_waiting() is not None and self._waiting[0][0] < self._policy.rank(state)
+
+    def _admit(self) -> RequestState | None:
+        """Starts the first waiting request, if there is room for the tokens that it has so far."""
+        state = self._first_waiting() if self._free_rows else None
+        if state is None or state.length > len(state.tokens):  # Its last token is still in flight.
+            return None
+        hits = self._pool.match(state.page_keys(0, state.skippable_pages))
+        fresh = self._pool.reserve(-(-state.length // PAGE_SIZE) - len(hits))
+        if fresh is None:
+            self._pool.release(hits)
+            return None
+        heapq.heappop(self._waiting)
+        self._running.append(state)
+        state.row, state.pages = self._free_rows.pop(), hits + fresh
+        state.computed, state.published = len(hits) * PAGE_SIZE, len(hits)
+        if state.admission is None:
+            state.admission = Admission(0, self._clock() - state.arrival_seconds)
+            self._totals.prefix_queried_tokens += state.request.prompt_len
+            self._count_hit(state, 0)
+        return state
+
+    def _catch_up(self, state: RequestState) -> None:
+        """Swaps in pages that others have published since this request's last chunk."""
+        start = state.computed
+        first = start // PAGE_SIZE
+        if hits := self._pool.match(state.page_keys(first, state.skippable_pages)):
+            end = first + len(hits)
+            self._pool.release(state.pages[first:end])
+            state.pages[first:end] = hits
+            state.computed, state.published = end * PAGE_SIZE, end
+            state.sent_pages = min(state.sent_pages, first)
+            if state.request.id in self._unannounced:
+                self._count_hit(state, start)
+
+    def _count_hit(self, state: RequestState, start: int) -> None:
+        assert state.admission
+        room = state.request.prompt_len - 1 - state.admission.cached_tokens
+        tokens = min(state.computed - start, room)
+        state.admission.cached_tokens += tokens
+        self._totals.prefix_hit_tokens += tokens
+
+    def _publish(self, state: RequestState) -> None:
+        first, end = state.published, min(state.computed, len(state.tokens)) // PAGE_SIZE
+        self._pool.publish(state.page_keys(first, end), state.pages[first:end])
+        state.published = end
+
+    def _vacate(self, state: RequestState) -> None:
+        assert state.row is not None
+        self._publish(state)
+        self._pool.release(state.pages)
+        self._free_rows.append(state.row)
+        self._running.remove(state)
+        state.row, state.pages = None, []
+        state.computed = state.published = state.sent_pages = 0
+
+    def _remove(self, state: RequestState) -> None:
+        del self._states[state.request.id]
+        self._unannounced.discard(state.request.id)
+        if state.row is not None:
+            self._vacate(state)
+        elif len(self._waiting) > 2 * len(self._states):
+            # Ended requests stay in the heap until they surface; this bounds how many.
+            self._waiting = [
+                item for item in self._waiting if self._states.get(item[1].request.id) is item[1]
+            ]
+            heapq.heapify(self._waiting)

@@ -1,0 +1,84 @@
+"""What the scheduler knows about one request."""
+
+import hashlib
+from array import array
+from collections.abc import Iterator
+
+from tandem.messages import PAGE_SIZE, Admission, Request, TokenScore
+
+
+class RequestState:
+    """Counts run ahead of the device: they include the steps that are still in flight."""
+
+    __slots__ = (
+        "_keys",
+        "_root_key",
+        "admission",
+        "arrival",
+        "arrival_seconds",
+        "arrival_work",
+        "computed",
+        "final_length",
+        "last_served",
+        "length",
+        "pages",
+        "prompt_scores",
+        "published",
+        "request",
+        "row",
+        "scored",
+        "sent_pages",
+        "tokens",
+    )
+
+    def __init__(
+        self, request: Request, context: int, salt: str, arrival: int, work: int, seconds: float
+    ) -> None:
+        self.request = request
+        self.tokens = array("i", request.token_ids)
+        """The tokens that the host has seen."""
+        self.length = len(self.tokens)
+        """Those, and the ones that are being sampled."""
+        # A request for no tokens still draws one, which is dropped, so it needs no path of its own.
+        self.final_length = min(request.prompt_len + max(request.max_tokens, 1), context)
+
+        self.row: int | None = None
+        self.pages: list[int] = []
+        self.computed = 0
+        """Positions whose keys and values are in `pages`."""
+        self.published = 0
+        self.sent_pages = 0
+        """Leading pages that the executor's table already has right; 0 for a row just taken."""
+
+        self.arrival = arrival
+        self.arrival_work = work
+        self.arrival_seconds = seconds
+        self.last_served = work
+        self.admission: Admission | None = None
+
+        scoring = request.prompt_logprobs is not None
+        self.scored = 0 if scoring else request.prompt_len - 1
+        """Leading positions that owe no prompt logprob."""
+        self.prompt_scores: list[TokenScore] | None = [] if scoring else None
+
+        self._root_key = _digest(salt.encode(errors="surrogatepass"))
+        self._keys: list[bytes] = []
+
+    @property
+    def skippable_pages(self) -> int:
+        """How many pages may come from the cache: positions whose logits are wanted may not."""
+        owes_scores = self.scored < self.request.prompt_len - 1
+        return (self.scored if owes_scores else len(self.tokens) - 1) // PAGE_SIZE
+
+    def page_keys(self, first: int, end: int) -> Iterator[bytes]:
+        """A page's key covers the salt and every token up to the page's end."""
+        keys = self._keys
+        for index in range(first, end):
+            while len(keys) <= index:
+                page = self.tokens[len(keys) * PAGE_SIZE : (len(keys) + 1) * PAGE_SIZE]
+                keys.append(_digest((keys[-1] if keys else self._root_key) + page.tobytes()))
+            yield keys[index]
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.blake2b(data, digest_size=20).digest()

@@ -1,0 +1,137 @@
+"""An executor whose next token is a hash of what its pages really hold, so that any stale, missing
+or overwritten page changes the answer."""
+
+import zlib
+
+from tandem.engine.engine import Engine
+from tandem.messages import PAGE_SIZE, EngineInfo, TokenScore
+from tandem.scheduling.plan import StepResult
+from tandem.scheduling.policies import policy_named
+from tandem.scheduling.scheduler import Scheduler
+
+VOCAB = 40
+
+
+def fold(digest, token):
+    return zlib.crc32(bytes([token]), digest)
+
+
+def digests(tokens):
+    result, digest = [], 0
+    for token in tokens:
+        digest = fold(digest, token)
+        result.append(digest)
+    return result
+
+
+def draw(digest, seed, mask=None):
+    allowed = [t for t in range(VOCAB) if mask is None or int(mask[t // 32]) >> t % 32 & 1]
+    return allowed[fold(digest, seed) % len(allowed)]
+
+
+def expected_tokens(request, context):
+    tokens = list(request.token_ids)
+    while len(tokens) < min(request.prompt_len + request.max_tokens, context):
+        tokens.append(draw(digests(tokens)[-1], request.sampling.seed))
+        if tokens[-1] in request.stop_token_ids:
+            break
+    return tokens[request.prompt_len :]
+
+
+class FakeExecutor:
+    def __init__(self, steps_in_flight, step_tokens):
+        self.steps_in_flight = steps_in_flight
+        self.plans = []
+        self._step_tokens = step_tokens
+        self._tokens, self._seeds, self._tables, self._slots = {}, {}, {}, {}
+
+    def launch(self, plan):
+        self.plans.append(plan)
+        assert 0 < sum(plan.counts) <= self._step_tokens
+        assert len(set(plan.rows)) == len(plan.rows)
+        for joined in plan.joined:
+            self._tokens[joined.row] = list(joined.token_ids)
+            self._seeds[joined.row] = joined.sampling.seed
+            self._tables[joined.row] = []
+        for run in plan.pages:
+            assert run.first <= len(self._tables[run.row])
+            self._tables[run.row][run.first :] = run.pages
+
+        runs = list(zip(plan.rows, plan.starts, plan.counts, strict=True))
+        read_only = {
+            page for row, start, _ in runs for page in self._tables[row][: start // PAGE_SIZE]
+        }
+        writers = {}
+        for row, start, count in runs:
+            wanted = digests(self._tokens[row][: start + count])
+            for position in range(start, start + count):
+                slot = self._slot(row, position)
+                assert writers.setdefault(slot[0], row) == row, "two rows write one page"
+                self._slots[slot] = wanted[position]
+        for row, start, count in runs:
+            held = [self._slots.get(self._slot(row, p)) for p in range(start + count)]
+            assert held == digests(self._tokens[row][: start + count]), "a page is stale"
+        # A page may be read by one row and written by another only in the step that fills it.
+        for page in read_only & writers.keys():
+            row = writers[page]
+            end = plan.starts[plan.rows.index(row)] + plan.counts[plan.rows.index(row)]
+            assert (self._tables[row].index(page) + 1) * PAGE_SIZE <= end, (
+                "a shared page is written"
+            )
+        return plan, StepResult([])
+
+    def sample(self, step, masks):
+        plan, result = step
+        for scoring in plan.scorings:
+            positions = range(scoring.start, scoring.end)
+            assert positions[0] >= plan.starts[scoring.entry]
+            result.prompt_scores.append([TokenScore(float(p), 1, [], []) for p in positions])
+        for pick, entry in enumerate(plan.sampled):
+            row, end = plan.rows[entry], plan.starts[entry] + plan.counts[entry]
+            token = draw(self._slots[self._slot(row, end - 1)], self._seeds[row], masks.get(pick))
+            self._tokens[row][end:] = [token]
+            result.token_ids.append([token])
+
+    def collect(self, step):
+        return step[1]
+
+    def _slot(self, row, position):
+        return self._tables[row][position // PAGE_SIZE], position % PAGE_SIZE
+
+
+def fake_engine(
+    pages=64, rows=8, step_tokens=64, context=None, policy="fcfs", caching=True, in_flight=2
+):
+    context = context or pages * PAGE_SIZE
+    scheduler = Scheduler(
+        pages=pages,
+        rows=rows,
+        step_tokens=step_tokens,
+        context=context,
+        policy=policy_named(policy),
+        prefix_caching=caching,
+    )
+    info = EngineInfo(
+        device="fake",
+        backend="fake",
+        vocab_size=VOCAB,
+        max_model_len=context,
+        max_num_seqs=rows,
+        max_num_batched_tokens=step_tokens,
+        kv_pages=pages,
+    )
+    executor = FakeExecutor(in_flight, step_tokens)
+    return Engine(scheduler, executor, info, VOCAB), executor
+
+
+def drain(engine):
+    updates = []
+    for _ in range(20_000):
+        if not engine.busy:
+            return updates
+        updates += engine.step()
+    raise AssertionError("the engine never finished")
+
+
+def tokens_of(updates, request_id):
+    return [token for update in updates if update.id == request_id for token in update.token_ids]

@@ -1,0 +1,178 @@
+import random
+
+import pytest
+
+from tandem.messages import PAGE_SIZE, Request, Sampling
+from tandem.scheduling.policies import POLICIES
+from tests.engine.fake_executor import VOCAB, drain, expected_tokens, fake_engine, tokens_of
+
+
+def prompt(length, seed=0):
+    rng = random.Random(seed)
+    return [rng.randrange(VOCAB) for _ in range(length)]
+
+
+def request(request_id, tokens, max_tokens=4, **fields):
+    return Request(
+        id=request_id, token_ids=tokens, prompt_len=len(tokens), max_tokens=max_tokens, **fields
+    )
+
+
+def random_request(rng, request_id, context):
+    shared = prompt(rng.randrange(context - 1), seed=rng.randrange(3))
+    tokens = (shared + prompt(rng.randint(1, 20), seed=rng.randrange(4)))[: context - 1]
+    return request(
+        request_id,
+        tokens,
+        max_tokens=rng.choice([0, 1, 2, 17, 60, 1000]),
+        sampling=Sampling(seed=rng.randrange(3)),
+        stop_token_ids=frozenset(rng.sample(range(VOCAB), rng.randrange(2))),
+        prompt_logprobs=rng.choice([None, None, 0]),
+        priority=rng.randrange(3),
+        group=rng.choice([None, 1]),
+    )
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_every_request_ends_right_and_no_page_leaks(policy):
+    preemptions = hits = 0
+    for seed in range(60):
+        rng = random.Random(seed)
+        pages = rng.randint(2, 10)
+        context = rng.randint(pages * PAGE_SIZE // 2, pages * PAGE_SIZE)
+        engine, _ = fake_engine(
+            pages=pages,
+            rows=rng.randint(1, 6),
+            step_tokens=rng.choice([1, 5, 16, 37, 200]),
+            context=context,
+            policy=policy,
+            caching=rng.random() < 0.8,
+            in_flight=rng.choice([1, 2]),
+        )
+        requests, aborted, updates = [], set(), []
+        for _ in range(80):
+            if rng.random() < 0.15:
+                requests.append(random_request(rng, len(requests), context))
+                engine.add(requests[-1])
+            if requests and rng.random() < 0.05:
+                victim = rng.randrange(len(requests))
+                engine.abort(victim)
+                aborted.add(victim)
+            new = engine.step()
+            assert not aborted & {update.id for update in new}
+            updates += new
+        updates += drain(engine)
+
+        for sent in requests:
+            tokens, expected = tokens_of(updates, sent.id), expected_tokens(sent, context)
+            if sent.id in aborted:
+                assert tokens == expected[: len(tokens)]
+                continue
+            own = [update for update in updates if update.id == sent.id]
+            assert tokens == expected
+            assert [bool(update.finish_reason) for update in own] == [False] * (len(own) - 1) + [
+                True
+            ]
+            assert own[0].admission.cached_tokens < sent.prompt_len
+            if sent.prompt_logprobs is not None:
+                scored = [score.logprob for score in own[0].prompt_scores]
+                assert scored == list(range(sent.prompt_len - 1))
+        stats = engine.stats()
+        assert (stats.running, stats.waiting, stats.pages_in_use) == (0, 0, 0)
+        assert stats.pages_cached + stats.pages_free == pages
+        preemptions += stats.preemptions
+        hits += stats.prefix_hit_tokens
+    assert preemptions and hits
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("step_tokens", [32, 1000])
+def test_identical_prompts_that_arrive_together_compute_once(policy, step_tokens):
+    engine, _ = fake_engine(policy=policy, step_tokens=step_tokens)
+    for request_id in range(4):
+        engine.add(request(request_id, prompt(161), max_tokens=1))
+    drain(engine)
+    assert engine.stats().computed_tokens == 161 + 3
+
+
+@pytest.mark.parametrize(
+    ("caching", "fields", "cached"),
+    [
+        (True, {}, 48),
+        (True, {"cache_salt": "other"}, 0),
+        (False, {}, 0),
+        (False, {"group": 7}, 48),
+    ],
+)
+def test_who_shares_pages(caching, fields, cached):
+    engine, _ = fake_engine(caching=caching, step_tokens=200)
+    engine.add(request(0, prompt(64), group=7))
+    engine.add(request(1, prompt(64), **fields))
+    first = next(update for update in drain(engine) if update.id == 1)
+    assert first.admission.cached_tokens == cached
+    assert (engine.stats().pages_cached > 0) == caching
+
+
+def cached_tokens(engine, tokens):
+    engine.add(request(0, tokens, max_tokens=1))
+    return drain(engine)[0].admission.cached_tokens
+
+
+def test_the_least_recently_used_prefix_is_evicted():
+    engine, _ = fake_engine(pages=5)
+    a, b, c = (prompt(33, seed) for seed in range(3))
+    assert [cached_tokens(engine, p) for p in (a, b, a, c, a, b)] == [0, 0, 32, 0, 32, 0]
+
+
+def test_a_reply_is_cached_for_the_next_turn():
+    engine, _ = fake_engine()
+    engine.add(request(0, prompt(20), max_tokens=50))
+    reply = tokens_of(drain(engine), 0)
+    assert cached_tokens(engine, prompt(20) + reply + [1, 2]) == 64
+
+
+def test_a_long_prompt_does_not_stall_a_stream():
+    engine, executor = fake_engine(step_tokens=16, policy="priority")
+    engine.add(request(0, prompt(5), max_tokens=40, priority=9))
+    engine.step()
+    engine.add(request(1, prompt(150, seed=1)))
+    drain(engine)
+    assert all(0 in plan.ids for plan in executor.plans[:40])
+
+
+@pytest.mark.parametrize(
+    ("policy", "order"),
+    [("fcfs", [0, 1, 2]), ("shortest-prefill", [2, 1, 0]), ("priority", [1, 2, 0])],
+)
+def test_order_of_service(policy, order):
+    engine, _ = fake_engine(policy=policy, rows=1)
+    for request_id, (length, priority) in enumerate([(90, 2), (50, 0), (10, 1)]):
+        engine.add(request(request_id, prompt(length, request_id), priority=priority))
+    assert [update.id for update in drain(engine) if update.finish_reason] == order
+
+
+def test_short_prompts_do_not_starve_a_long_one():
+    engine, _ = fake_engine(policy="shortest-prefill", step_tokens=16)
+    engine.add(request(0, prompt(100), max_tokens=1))
+    finished = set()
+    for request_id in range(1, 100):
+        engine.add(request(request_id, prompt(16, request_id), max_tokens=1))
+        finished |= {update.id for update in engine.step()}
+    assert 0 in finished
+
+
+def test_round_robin_takes_turns():
+    engine, executor = fake_engine(policy="round-robin", step_tokens=16)
+    for request_id in range(3):
+        engine.add(request(request_id, prompt(64, request_id)))
+    drain(engine)
+    assert [plan.ids for plan in executor.plans[:6]] == [[0], [1], [2]] * 2
+
+
+@pytest.mark.parametrize(("policy", "overlaps"), [("static", False), ("fcfs", True)])
+def test_static_batching_waits_for_the_whole_batch(policy, overlaps):
+    engine, executor = fake_engine(policy=policy, rows=2)
+    for request_id, max_tokens in enumerate([2, 30, 2]):
+        engine.add(request(request_id, prompt(8, request_id), max_tokens))
+    drain(engine)
+    assert any({1, 2} <= set(plan.ids) for plan in executor.plans) == overlaps
