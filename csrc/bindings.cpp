@@ -1,0 +1,166 @@
+// The module tandem.backends.cpu._native. One thread at a time may use a model's objects.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "program.h"
+#include "sampling.h"
+
+namespace nb = nanobind;
+using namespace tandem;
+
+namespace {
+
+template <class T>
+using Array = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Ints = const Array<int32_t>&;
+using Floats = const Array<float>&;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+template <class T>
+std::span<const T> view(const Array<T>& array) {
+  return {array.data(), array.size()};
+}
+
+std::vector<float> copy(Floats array) { return {array.data(), array.data() + array.size()}; }
+
+template <class T>
+nb::object to_numpy(std::vector<T> values, std::initializer_list<size_t> shape) {
+  values.reserve(1);  // An empty array needs an address too.
+  return nb::cast(nb::ndarray<nb::numpy, T>(values.data(), shape), nb::rv_policy::copy);
+}
+
+void bind_storage(nb::module_& m) {
+  nb::class_<Device>(m, "Device").def(nb::init<const std::string&, int>());
+
+  nb::class_<Buffer>(m, "Buffer")
+      .def(nb::init<int, int>())
+      .def(
+          "array",
+          [](const Buffer& b) {
+            return nb::ndarray<nb::numpy, float>(b.row(0), {size_t(b.rows), size_t(b.width)}, {},
+                                                 {int64_t(b.stride), 1});
+          },
+          nb::rv_policy::reference_internal);
+
+  nb::class_<Matrix>(m, "Matrix")
+      .def("__init__",
+           [](Matrix* self, Device& device, const std::string& stored, const std::string& packed,
+              int outputs, int inputs, const Array<uint8_t>& data, Floats bias) {
+             nb::gil_scoped_release released;
+             new (self) Matrix(device, type_named(stored), type_named(packed), outputs, inputs,
+                               view(data), view(bias));
+           })
+      .def_ro("outputs", &Matrix::outputs)
+      .def_prop_ro("bytes", &Matrix::bytes);
+
+  nb::class_<KvCache>(m, "KvCache")
+      .def(nb::init<const Device&, int, int, int, int, int, std::vector<float>, float>(),
+           nb::keep_alive<1, 2>())
+      .def(
+          "array",
+          [](const KvCache& cache) {
+            return nb::ndarray<nb::numpy, uint16_t>(cache.halves().data(), {cache.halves().size()});
+          },
+          nb::rv_policy::reference_internal);
+
+  nb::class_<Sampling>(m, "Sampling")
+      .def(nb::init<float, int64_t, float, float, float, float, float,
+                    std::vector<std::pair<int, float>>, std::pair<uint32_t, uint32_t>>());
+
+  nb::class_<Rows>(m, "Rows")
+      .def(nb::init<int, int, int>())
+      .def("join",
+           [](Rows& rows, int row, Ints tokens, int prompt_length, const Sampling& sampling) {
+             rows.join(row, view(tokens), prompt_length, sampling);
+           })
+      .def("set_pages", &Rows::set_pages);
+}
+
+void bind_program(nb::module_& m) {
+  nb::class_<Product>(m, "Product")
+      .def(nb::init<Matrix, std::optional<Matrix>, Buffer>(), nb::arg(), nb::arg().none(),
+           nb::arg());
+
+  nb::class_<Program>(m, "Program")
+      .def(nb::init<const Device&>(), nb::keep_alive<1, 2>())
+      .def("embed", &Program::embed)
+      .def("pick", &Program::pick)
+      .def("normalise", [](Program& p, const Buffer& x, Floats weight, float epsilon,
+                           const Buffer& out) { p.normalise(x, copy(weight), epsilon, out); })
+      .def("multiply", &Program::multiply, nb::arg(), nb::arg(), nb::arg("add"))
+      .def(
+          "attend",
+          [](Program& p, KvCache& cache, int layer, int window, const Buffer& queries,
+             const Buffer& keys, const Buffer& values, Floats query_norm, Floats key_norm,
+             float epsilon, const Buffer& out) {
+            p.attend(cache, {layer, window, queries, keys, values, out, copy(query_norm),
+                             copy(key_norm), epsilon});
+          },
+          nb::keep_alive<1, 2>())
+      .def(
+          "run_batch",
+          [](Program& p, Rows& rows, Ints indices, Ints starts, Ints counts) {
+            return p.run_batch(rows, view(indices), view(starts), view(counts));
+          },
+          WithoutGil())
+      .def(
+          "run_picks",
+          [](Program& p, Ints picks, int available) { p.run_picks(view(picks), available); },
+          WithoutGil());
+}
+
+void bind_sampling(nb::module_& m) {
+  m.def("sample", [](const Device& device, Rows& rows, const Buffer& logits, int vocabulary,
+                     Ints indices, Ints positions,
+                     const std::vector<std::pair<int, Array<int32_t>>>& masks) {
+    std::vector<Indices> by_pick(indices.size());
+    for (const auto& [pick, words] : masks) {
+      require(words.size() > 0, "a mask is empty");
+      by_pick[in_range("a masked pick", pick, 0, int64_t(by_pick.size()) - 1)] = view(words);
+    }
+    std::vector<int32_t> drawn;
+    {
+      nb::gil_scoped_release released;
+      drawn = sample(device, rows, {logits, vocabulary, view(indices), view(positions)}, by_pick);
+    }
+    return to_numpy(drawn, {drawn.size()});
+  });
+
+  m.def("score", [](const Device& device, Rows& rows, const Buffer& logits, int vocabulary,
+                    Ints indices, Ints positions, int top) {
+    Scores s;
+    {
+      nb::gil_scoped_release released;
+      s = score(device, rows, {logits, vocabulary, view(indices), view(positions)}, top);
+    }
+    const size_t count = indices.size();
+    return nb::make_tuple(to_numpy(s.logprobs, {count}), to_numpy(s.ranks, {count}),
+                          to_numpy(s.top_ids, {count, size_t(top)}),
+                          to_numpy(s.top_logprobs, {count, size_t(top)}));
+  });
+}
+
+}  // namespace
+
+NB_MODULE(_native, m) {
+  // An engine on a daemon thread is still alive when the interpreter exits.
+  nb::set_leak_warnings(false);
+  m.def("instruction_sets", instruction_sets);
+  m.def("weight_types", [] {
+    std::vector<std::string> names;
+    for (const Format& format : kFormats) names.push_back(format.name);
+    return names;
+  });
+  m.def("head_page_bytes", [](int head_dim) {
+    return 2 * key_halves(in_range("the head size", head_dim, 2, kMaxHeadDim)) * sizeof(uint16_t);
+  });
+  m.attr("MAX_THREADS") = kMaxThreads;
+  m.attr("MAX_EXTENT") = kMaxExtent;
+  bind_storage(m);
+  bind_program(m);
+  bind_sampling(m);
+}

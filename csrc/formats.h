@@ -1,0 +1,102 @@
+// How weights, quantized activations and KV pages lie in memory, on every instruction set.
+//
+// A matrix is cut into panels of 32 outputs, and a panel holds those outputs side by side for one
+// input after another. Vectors run across outputs, so each output sums its inputs in order: one
+// kernel serves any number of rows and gives the same bits in any batch.
+//
+//   F32, F16   [input][32]
+//   BF16       [input / 2][32][2]: a shift or a mask widens either half, and AMX reads it as it is
+//   quantized  a block per 32 inputs: its scales, then `bits` planes of [32][4] bytes. K-quants put
+//              a header of two float16 [32] factors, for scales and minima, before every 8 blocks
+//
+// Four consecutive inputs are a quad. At 8 bits, plane i holds quad i. Below that, plane i < 4 has
+// the low four bits of quad i and, above them, of quad i + 4. The remaining planes hold the fifth
+// (and sixth) bits of quad after quad, from the lowest bit of each byte up.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+// Code that kernels share with the rest must never be emitted out of line: the linker could then
+// pick the copy that was compiled for an instruction set this machine lacks.
+#define TANDEM_INLINE inline __attribute__((always_inline))
+
+namespace tandem {
+
+constexpr int kPanel = 32;
+constexpr int kBlock = 32;
+constexpr int kSuperBlocks = 8;
+constexpr int kPlaneBytes = 4 * kPanel;
+constexpr int kPage = 16;
+
+TANDEM_INLINE constexpr int ceil_div(int n, int unit) { return (n + unit - 1) / unit; }
+TANDEM_INLINE constexpr int round_up(int n, int unit) { return ceil_div(n, unit) * unit; }
+
+enum class Type { F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K };
+
+// A quantized weight is scale * (q - zero) + minimum.
+enum class Scales {
+  None,
+  Half,         // a float16 scale
+  HalfWithMin,  // a float16 scale, then a float16 minimum
+  ByteWithMin,  // an int8 scale, then an int8 minimum, each times its factor in the header
+  BytePair,     // an int8 scale for each 16 inputs, times the header's first factor
+};
+
+struct Format {
+  const char* name;
+  int bits;
+  Scales scales;
+  int zero;
+  int file_inputs, file_bytes;  // of one block, as checkpoints store it
+
+  TANDEM_INLINE constexpr bool quantized() const { return scales != Scales::None; }
+  TANDEM_INLINE constexpr int header_bytes() const { return file_inputs > kBlock ? 4 * kPanel : 0; }
+  TANDEM_INLINE constexpr int scale_bytes() const {
+    return !quantized() ? 0 : (scales == Scales::HalfWithMin ? 4 : 2) * kPanel;
+  }
+  TANDEM_INLINE constexpr int block_bytes() const { return scale_bytes() + bits * kPlaneBytes; }
+  TANDEM_INLINE constexpr size_t header_offset(size_t block) const {
+    return block / kSuperBlocks * (header_bytes() + kSuperBlocks * block_bytes());
+  }
+  TANDEM_INLINE constexpr size_t block_offset(size_t block) const {
+    return (block / kSuperBlocks + 1) * header_bytes() + block * block_bytes();
+  }
+};
+
+constexpr Format kFormats[] = {
+    {"F32", 32, Scales::None, 0, 1, 4},
+    {"F16", 16, Scales::None, 0, 1, 2},
+    {"BF16", 16, Scales::None, 0, 1, 2},
+    {"Q8_0", 8, Scales::Half, 0, 32, 34},
+    {"Q4_0", 4, Scales::Half, 8, 32, 18},
+    {"Q4_1", 4, Scales::HalfWithMin, 0, 32, 20},
+    {"Q5_0", 5, Scales::Half, 16, 32, 22},
+    {"Q5_1", 5, Scales::HalfWithMin, 0, 32, 24},
+    {"Q4_K", 4, Scales::ByteWithMin, 0, 256, 144},
+    {"Q5_K", 5, Scales::ByteWithMin, 0, 256, 176},
+    {"Q6_K", 6, Scales::BytePair, 32, 256, 210},
+};
+
+TANDEM_INLINE constexpr Format format_of(Type type) { return kFormats[int(type)]; }
+
+// Calls `body.operator()<type>()`.
+template <int Index = 0, class Body>
+TANDEM_INLINE void with_type(Type type, Body&& body) {
+  if (type == Type(Index)) return body.template operator()<Type(Index)>();
+  if constexpr (Index + 1 < sizeof kFormats / sizeof(Format)) with_type<Index + 1>(type, body);
+}
+
+// 32 activations of one row, as quantized weights read them.
+struct InputBlock {
+  int8_t values[kBlock];
+  float scale;
+  float sum;           // of `values`
+  float half_sums[2];  // of the first and the last 16
+};
+
+// One head's share of a KV page is float16 keys [head_dim][16 slots], then values
+// [head_dim / 16][16 slots][16], so that both products of attention also run across outputs.
+TANDEM_INLINE constexpr int key_halves(int head_dim) { return round_up(head_dim, 16) * kPage; }
+
+}  // namespace tandem

@@ -1,0 +1,70 @@
+// The kernels of one instruction set. Each runs on one thread and trusts its arguments.
+#pragma once
+
+#include "formats.h"
+
+namespace tandem {
+
+constexpr int kMaxProductRows = 128;
+constexpr int kMaxHeadDim = 512;
+constexpr int kMaxQueries = 48;
+// Attention cuts the context at multiples of this, whatever the batch, and merges in order.
+constexpr int kSpan = 128;
+
+enum class InputForm { Floats, Blocks, Bfloats };
+
+struct Panel {
+  Type type;
+  int depth;  // inputs, padded to whole blocks
+  const uint8_t* data;
+  const float* bias;  // 32 values
+};
+
+// Rows of activations. Only the forms that the weights need are filled in.
+struct Inputs {
+  int rows;
+  const float* floats;
+  size_t stride;
+  const uint16_t* bfloats;  // readable up to the next multiple of 32 rows
+  size_t bfloat_stride;
+  const InputBlock* blocks;
+  size_t block_stride;  // `blocks` is [depth / 32][block_stride], a row in each entry
+};
+
+// One span of the context, for consecutive tokens of a request and query heads that share keys.
+struct Span {
+  int head_dim, heads, tokens;
+  int position;  // of the first token
+  int window;
+  int start;                                // a multiple of kSpan
+  const float* queries;                     // [tokens * heads][head_dim], already scaled
+  const uint16_t* pages[kSpan / kPage];     // null where no token looks
+  const uint16_t* upcoming[kSpan / kPage];  // the next span's, to prefetch
+};
+
+// Attention over part of a context: weighted values, then the largest score and the weights' sum.
+TANDEM_INLINE constexpr int partial_floats(int head_dim) { return round_up(head_dim, kPanel) + 16; }
+
+struct Kernels {
+  InputForm bf16_form;
+
+  // out[rows][32] = panel(x), or silu(gate(x)) * panel(x); added to `out` if `add`.
+  void (*product)(const Panel& panel, const Panel* gate, const Inputs& x, float* out, size_t stride,
+                  bool add);
+  void (*read_output)(const Panel& panel, int output, float* weights);
+  void (*to_blocks)(const float* x, int count, InputBlock* blocks, size_t block_stride);
+  void (*to_bfloats)(const float* x, int count, uint16_t* out);
+  void (*rms_norm)(const float* x, const float* weight, int count, float epsilon, float* out);
+
+  // `turns` holds head_dim / 2 cosines, then as many sines.
+  void (*rotate)(const float* x, const float* turns, int head_dim, float scale, float* out);
+  void (*store_kv)(const float* key, const float* value, int head_dim, uint16_t* page, int slot);
+  void (*attend)(const Span& span, float* partials);
+  void (*merge)(float* totals, const float* partials, int queries, int head_dim);
+
+  float (*largest)(const float* x, int count);
+  // The sum of exp((x - shift) * scale) over every x > bound.
+  float (*mass_above)(const float* x, int count, float shift, float scale, float bound);
+};
+
+}  // namespace tandem

@@ -1,0 +1,125 @@
+// Attention of up to 48 queries over one span of 128 positions, on pages as formats.h lays them.
+//
+// Both products use the tiles of the weight products, so every query that shares a key reuses its
+// load. A hidden position gets a weight of exactly zero, so a query's bits do not depend on which
+// others it is grouped with. Slots that no query sees may hold NaN, and never reach a sum.
+#pragma once
+
+#include "tiles.h"
+
+namespace {
+
+void rotate(const float* x, const float* turns, int head_dim, float scale, float* __restrict out) {
+  const int half = head_dim / 2;
+  for (int i = 0; i < half; i++) {
+    out[i] = (x[i] * turns[i] - x[half + i] * turns[half + i]) * scale;
+    out[half + i] = (x[half + i] * turns[i] + x[i] * turns[half + i]) * scale;
+  }
+}
+
+void store_kv(const float* key, const float* value, int head_dim, uint16_t* page, int slot) {
+  auto in_range = [](Floats x) { return min(repeat(65504.f), max(repeat(-65504.f), x)); };
+  for_vectors(key, head_dim, 0, [&](Floats x, int first) {
+    uint16_t halves[kLanes];
+    store_halves(halves, in_range(x));
+    for (int i = 0; i < kLanes; i++) page[(first + i) * kPage + slot] = halves[i];
+  });
+  uint16_t* values = page + key_halves(head_dim) + slot * 16;
+  for_vectors(value, head_dim, 0, [&](Floats x, int first) {
+    store_halves(values + first / 16 * 16 * kPage + first % 16, in_range(x));
+  });
+}
+
+// Turns the scores in [first, last) into weights and the rest of [begin, end) into zeros.
+TANDEM_INLINE void soften(float* scores, int begin, int first, int last, int end, float* summary) {
+  for (int i = begin; i < min(first, end); i++) scores[i] = -kInfinity;
+  for (int i = max(last, begin); i < end; i++) scores[i] = -kInfinity;
+  Floats largest = repeat(-0x1p127f), sum{};
+  for (int i = begin; i < end; i += kLanes) largest = max(largest, load(scores + i));
+  const float shift = max_lanes(largest);
+  for (int i = begin; i < end; i += kLanes) {
+    Floats weights = exponential(load(scores + i) - shift);
+    store(scores + i, weights);
+    sum += weights;
+  }
+  summary[0] = shift;
+  summary[1] = sum_lanes(sum);
+}
+
+void attend(const Span& span, float* partials) {
+  constexpr int kStride = kSpan + kPanel + 16;
+  alignas(64) float scores[kMaxQueries * kStride];
+  const int dim = span.head_dim, queries = span.tokens * span.heads, keys = key_halves(dim);
+  const int stride = partial_floats(dim), offset = span.position - span.start;
+  // The slots that any of the queries sees, and their pages.
+  const int first = max(offset - span.window + 1, 0), last = min(offset + span.tokens, kSpan);
+  const int first_page = first / kPage, end_page = ceil_div(last, kPage);
+
+  for (int page = first_page; page < end_page; page += 2) {
+    const uint16_t* pair[] = {span.pages[page], span.pages[min(page + 1, end_page - 1)]};
+    for_tiles(queries, [&]<int Rows, int Width>(int row, int slot) INLINED {
+      const uint16_t* columns[Width];
+      UNROLLED for (int v = 0; v < Width; v++) columns[v] =
+          pair[(slot + v * kLanes) / kPage] + (slot + v * kLanes) % kPage;
+      Tile<Rows, Width> tile{};
+      for (size_t d = 0; d < size_t(dim); d++) {
+        UNROLLED for (int v = 0; v < Width; v += kPage / kLanes)
+            prefetch(columns[v] + keys + d * kPage);
+        tile.add(span.queries + row * dim + d, dim,
+                 [&](int v) INLINED { return load_halves(columns[v] + d * kPage); });
+      }
+      tile.write(scores + row * kStride + page * kPage + slot, kStride);
+    });
+  }
+
+  for (int token = 0, row = 0; token < span.tokens; token++) {
+    for (int head = 0; head < span.heads; head++, row++)
+      soften(scores + row * kStride, first_page * kPage, offset + token - span.window + 1,
+             offset + token + 1, end_page * kPage, partials + (row + 1) * stride - 16);
+  }
+
+  for (int base = 0; base < dim; base += kPanel) {
+    for_tiles(queries, [&]<int Rows, int Width>(int row, int output) INLINED {
+      int columns[Width];
+      UNROLLED for (int v = 0; v < Width; v++) {
+        // Vectors past the head's end repeat its last one, into padding.
+        const int d = min(base + output + v * kLanes, round_up(dim, kLanes) - kLanes);
+        columns[v] = d / 16 * 16 * kPage + d % 16;
+      }
+      Tile<Rows, Width> tile{};
+      for (int page = first_page; page < end_page; page++) {
+        const uint16_t* values = span.pages[page] + keys;
+        const uint16_t* upcoming = span.upcoming[page] ? span.upcoming[page] : values;
+        const size_t end = min(last - page * kPage, kPage);
+        for (size_t slot = max(first - page * kPage, 0); slot < end; slot++) {
+          UNROLLED for (int v = 0; v < Width; v += kPage / kLanes)
+              prefetch(upcoming + columns[v] + slot * 16);
+          tile.add(scores + row * kStride + page * kPage + slot, kStride,
+                   [&](int v) INLINED { return load_halves(values + columns[v] + slot * 16); });
+        }
+      }
+      tile.write(partials + row * stride + base + output, stride);
+    });
+  }
+}
+
+void merge(float* totals, const float* partials, int queries, int head_dim) {
+  const int stride = partial_floats(head_dim), summary = stride - 16;
+  for (int row = 0; row < queries; row++, totals += stride, partials += stride) {
+    // A query that sees nothing of a span must end up as if it had never been shown it.
+    if (partials[summary + 1] == 0) continue;
+    if (totals[summary + 1] == 0) {
+      __builtin_memcpy(totals, partials, (summary + 2) * sizeof(float));
+      continue;
+    }
+    const float shift = max(totals[summary], partials[summary]);
+    const Floats kept = exponential(repeat(totals[summary] - shift));
+    const Floats added = exponential(repeat(partials[summary] - shift));
+    for (int i = 0; i < head_dim; i += kLanes)
+      store(totals + i, multiply_add(load(totals + i), kept, load(partials + i) * added));
+    totals[summary] = shift;
+    totals[summary + 1] = totals[summary + 1] * kept[0] + partials[summary + 1] * added[0];
+  }
+}
+
+}  // namespace

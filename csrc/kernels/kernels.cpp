@@ -1,0 +1,109 @@
+// Compiled once for each instruction set, with TANDEM_SIMD_HEADER and TANDEM_KERNELS naming it.
+// Nothing here uses the standard library, for the reason given at TANDEM_INLINE.
+#include "../half.h"
+#include "attention.h"
+#include "float_product.h"
+#include "quantized_product.h"
+#ifdef TANDEM_AMX
+#include "amx_product.h"
+#endif
+
+namespace {
+
+void multiply(const Panel& panel, const Inputs& x, float* sums) {
+  for (int row = 0; row < x.rows; row++)
+    __builtin_memcpy(sums + row * kPanel, panel.bias, kPanel * sizeof(float));
+  with_type(panel.type, [&]<Type T>() {
+#ifdef TANDEM_AMX
+    if (amx_product<T>(panel, x, sums)) return;
+#endif
+    if constexpr (format_of(T).quantized()) {
+      quantized_product<T>(panel, x, sums);
+    } else {
+      float_product<T>(panel, x, sums);
+    }
+  });
+}
+
+void product(const Panel& panel, const Panel* gate, const Inputs& x, float* out, size_t stride,
+             bool add) {
+  alignas(64) float sums[kMaxProductRows * kPanel], gates[kMaxProductRows * kPanel];
+  if (gate) multiply(*gate, x, gates);
+  multiply(panel, x, sums);
+  for (int row = 0; row < x.rows; row++, out += stride) {
+    for (int i = 0; i < kPanel; i += kLanes) {
+      Floats y = load(sums + row * kPanel + i);
+      if (gate) {
+        Floats g = load(gates + row * kPanel + i);
+        y *= g / (1.f + exponential(-g));
+      }
+      store(out + i, add ? load(out + i) + y : y);
+    }
+  }
+}
+
+void read_output(const Panel& panel, int output, float* weights) {
+  with_type(panel.type, [&]<Type T>() {
+    if constexpr (format_of(T).quantized()) {
+      read_quantized_output<T>(panel, output, weights);
+    } else {
+      read_float_output<T>(panel, output, weights);
+    }
+  });
+}
+
+void to_bfloats(const float* x, int count, uint16_t* out) {
+  for (int i = 0; i < count; i++) out[i] = to_bfloat(x[i]);
+}
+
+void rms_norm(const float* x, const float* weight, int count, float epsilon, float* out) {
+  Floats squares{};
+  for_vectors(x, count, 0, [&](Floats v, int) { squares = multiply_add(v, v, squares); });
+  const float scale = 1 / __builtin_sqrtf(sum_lanes(squares) / count + epsilon);
+  for (int i = 0; i < count; i++) out[i] = x[i] * scale * weight[i];
+}
+
+float largest(const float* x, int count) {
+  Floats best = repeat(-kInfinity);
+  for_vectors(x, count, -kInfinity, [&](Floats v, int) { best = max(v, best); });
+  return max_lanes(best);
+}
+
+float mass_above(const float* x, int count, float shift, float scale, float bound) {
+  // Summed in pieces: a float that already holds the likeliest token would drop the long tail.
+  constexpr int kPiece = 512;
+  double total = 0;
+  for (int first = 0; first < count; first += kPiece) {
+    Floats sum{};
+    for_vectors(x + first, min(kPiece, count - first), -kInfinity, [&](Floats v, int) {
+      sum += v > bound ? exponential((v - shift) * scale) : Floats{};
+    });
+    total += sum_lanes(sum);
+  }
+  return total;
+}
+
+}  // namespace
+
+namespace tandem {
+
+extern const Kernels TANDEM_KERNELS = {
+#ifdef TANDEM_AMX
+    .bf16_form = InputForm::Bfloats,
+#else
+    .bf16_form = InputForm::Floats,
+#endif
+    .product = product,
+    .read_output = read_output,
+    .to_blocks = to_blocks,
+    .to_bfloats = to_bfloats,
+    .rms_norm = rms_norm,
+    .rotate = rotate,
+    .store_kv = store_kv,
+    .attend = attend,
+    .merge = merge,
+    .largest = largest,
+    .mass_above = mass_above,
+};
+
+}  // namespace tandem

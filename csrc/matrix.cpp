@@ -1,0 +1,202 @@
+#include "matrix.h"
+
+#include <cmath>
+
+#include "half.h"
+
+namespace tandem {
+namespace {
+
+template <class T>
+T read(const uint8_t* p) {
+  T value;
+  std::memcpy(&value, p, sizeof value);
+  return value;
+}
+
+// 32 quantized weights of one output, in the form that all types share.
+struct Block {
+  uint32_t quads[8];
+  uint16_t halves[2];  // the scale and the minimum or, in a K-quant, their factors
+  int8_t bytes[2];     // a K-quant's own scales
+};
+
+constexpr uint32_t kEachByte = 0x01010101;
+
+// In every byte of quad `q` of `p`, the `count` bits from `shift` up.
+uint32_t field(const uint8_t* p, int q, int shift, int count) {
+  return read<uint32_t>(p + 4 * q) >> shift & kEachByte * ((1 << count) - 1);
+}
+
+// Reads block `index` of a row as GGUF stores it.
+template <Type T>
+Block read_block(const uint8_t* row, int index) {
+  constexpr Format kFormat = format_of(T);
+  constexpr int kPerFileBlock = kFormat.file_inputs / kBlock;
+  const uint8_t* p = row + size_t(index / kPerFileBlock) * kFormat.file_bytes;
+  const int j = index % kPerFileBlock;
+  Block block{};
+  if constexpr (T == Type::Q8_0) {  // scale, 32 values
+    block.halves[0] = read<uint16_t>(p);
+    std::memcpy(block.quads, p + 2, kBlock);
+  } else if constexpr (T == Type::Q6_K) {  // 128 bytes of low bits, 64 of high, 16 scales, factor
+    for (int q = 0; q < 8; q++)
+      block.quads[q] = field(p + j / 4 * 64 + j % 2 * 32, q, j % 4 / 2 * 4, 4) |
+                       field(p + 128 + j / 4 * 32, q, j % 4 * 2, 2) << 4;
+    std::memcpy(block.bytes, p + 192 + 2 * j, 2);
+    block.halves[0] = read<uint16_t>(p + 208);
+  } else if constexpr (kPerFileBlock > 1) {  // 2 factors, 16 six-bit scales, [fifth bits], low bits
+    std::memcpy(block.halves, p, 4);
+    const uint8_t* s = p + 4 + j % 4;
+    block.bytes[0] = j < 4 ? s[0] & 63 : (s[8] & 15) | s[0] >> 6 << 4;
+    block.bytes[1] = -(j < 4 ? s[4] & 63 : s[8] >> 4 | s[4] >> 6 << 4);
+    for (int q = 0; q < 8; q++) {
+      block.quads[q] = field(p + kFormat.file_bytes - 128 + j / 2 * 32, q, j % 2 * 4, 4);
+      if constexpr (kFormat.bits == 5) block.quads[q] |= field(p + 16, q, j, 1) << 4;
+    }
+  } else {  // scale, [minimum], [fifth bits], low bits
+    std::memcpy(block.halves, p, kFormat.scale_bytes() / kPanel);
+    const uint8_t* low = p + kFormat.file_bytes - 16;
+    for (int q = 0; q < 8; q++) {
+      block.quads[q] = field(low, q % 4, q / 4 * 4, 4);
+      // The product spreads four bits over four bytes.
+      if constexpr (kFormat.bits == 5)
+        block.quads[q] |= ((read<uint32_t>(low - 4) >> 4 * q & 15) * 0x204081 & kEachByte) << 4;
+    }
+  }
+  return block;
+}
+
+template <Type T>
+void write_block(const Block& block, uint8_t* panel, int index, int output) {
+  constexpr Format kFormat = format_of(T);
+  uint8_t* start = panel + kFormat.block_offset(index);
+  uint8_t* halves = kFormat.header_bytes() ? panel + kFormat.header_offset(index) : start;
+  for (int i = 0; i < (kFormat.scales == Scales::Half ? 1 : 2); i++) {
+    ((uint16_t*)halves)[i * kPanel + output] = block.halves[i];
+    if (kFormat.header_bytes()) start[i * kPanel + output] = block.bytes[i];
+  }
+  uint32_t planes[kFormat.bits] = {};
+#pragma GCC unroll 8
+  for (int q = 0; q < 8; q++) {
+    if constexpr (kFormat.bits == 8) {
+      planes[q] = block.quads[q];
+    } else {
+      planes[q % 4] |= (block.quads[q] & kEachByte * 15) << q / 4 * 4;
+      if constexpr (kFormat.bits > 4) {
+        const int bit = q * (kFormat.bits - 4);
+        planes[4 + bit / 8] |= (block.quads[q] >> 4 & kEachByte * 3) << bit % 8;
+      }
+    }
+  }
+  for (int i = 0; i < kFormat.bits; i++)
+    ((uint32_t*)(start + kFormat.scale_bytes()))[i * kPanel + output] = planes[i];
+}
+
+// As llama.cpp's quantizer: Q8_0 maps the largest magnitude to 127, Q4_0 that weight to -8.
+template <Type T>
+Block quantize(Type stored, const uint8_t* row, int index, int inputs) {
+  float x[kBlock] = {};
+  const int first = index * kBlock, count = std::min(kBlock, inputs - first);
+  if (stored == Type::F32) std::memcpy(x, row + 4 * first, 4 * count);
+  if (stored == Type::F16)
+    for (int i = 0; i < count; i++) x[i] = from_half(read<uint16_t>(row + 2 * (first + i)));
+  if (stored == Type::BF16)
+    for (int i = 0; i < count; i++) x[i] = float_of(read<uint16_t>(row + 2 * (first + i)) << 16);
+
+  int32_t largest = 0;
+  for (float value : x) largest = std::max(largest, int32_t(bits_of(value) & 0x7FFFFFFF));
+  float scale = float_of(largest) / 127;
+  if constexpr (T == Type::Q4_0)
+    scale = *std::find_if(x, x + kBlock, [&](float v) {
+      return int32_t(bits_of(v) & 0x7FFFFFFF) == largest;
+    }) / -8;
+  Block block{.halves = {to_half(scale)}};
+  if (!std::isnormal(scale)) return block;
+
+  const float inverse = 1 / scale;
+  uint8_t values[kBlock];
+  for (int i = 0; i < kBlock; i++) {
+    const float y = x[i] * inverse;
+    values[i] =
+        T == Type::Q4_0 ? std::min(15, int(y + 8.5f)) : int(y + std::copysign(0.49999997f, y));
+  }
+  std::memcpy(block.quads, values, kBlock);
+  return block;
+}
+
+// Transposes `outputs` rows into [word][32], a cache line of each row at a time.
+template <class Word>
+void interleave(const uint8_t* rows, size_t row_bytes, int outputs, uint8_t* panel) {
+  constexpr size_t kLine = 64 / sizeof(Word);
+  const size_t words = row_bytes / sizeof(Word);
+  for (size_t first = 0; first <= words; first += kLine) {
+    for (int output = 0; output < outputs; output++) {
+      const uint8_t* from = rows + output * row_bytes + first * sizeof(Word);
+      Word* to = (Word*)panel + first * kPanel + output;
+      if (first + kLine <= words) {
+        for (size_t i = 0; i < kLine; i++) to[i * kPanel] = read<Word>(from + i * sizeof(Word));
+      } else {
+        const size_t rest = row_bytes - first * sizeof(Word);
+        for (size_t i = 0; i < rest; i += sizeof(Word))
+          std::memcpy(to + i / sizeof(Word) * kPanel, from + i, std::min(sizeof(Word), rest - i));
+      }
+    }
+  }
+}
+
+template <Type T>
+void pack_panel(Type stored, const uint8_t* rows, size_t row_bytes, int outputs, int inputs,
+                uint8_t* panel) {
+  if constexpr (format_of(T).quantized()) {
+    for (int index = 0; index < ceil_div(inputs, kBlock); index++) {
+      for (int output = 0; output < outputs; output++) {
+        const uint8_t* row = rows + output * row_bytes;
+        write_block<T>(
+            stored == T ? read_block<T>(row, index) : quantize<T>(stored, row, index, inputs),
+            panel, index, output);
+      }
+    }
+  } else {
+    interleave<std::conditional_t<T == Type::F16, uint16_t, uint32_t>>(rows, row_bytes, outputs,
+                                                                       panel);
+  }
+}
+
+}  // namespace
+
+Type type_named(const std::string& name) {
+  for (const Format& format : kFormats)
+    if (name == format.name) return Type(&format - kFormats);
+  refuse("there is no kernel for weights of type ", name);
+}
+
+Matrix::Matrix(Device& device, Type stored, Type packed, int outputs, int inputs,
+               std::span<const uint8_t> data, std::span<const float> bias)
+    : type(packed),
+      outputs(in_range("a matrix's output count", outputs, 1, kMaxExtent)),
+      inputs(in_range("a matrix's input count", inputs, 1, kMaxExtent)),
+      has_bias_(!bias.empty()) {
+  const Format from = format_of(stored), to = format_of(packed);
+  require(stored == packed || (!from.quantized() && (packed == Type::Q8_0 || packed == Type::Q4_0)),
+          from.name, " weights cannot be converted to ", to.name);
+  require(inputs % from.file_inputs == 0, "a row of ", inputs, " is not whole blocks of ",
+          from.name);
+  const size_t row_bytes = size_t(inputs / from.file_inputs) * from.file_bytes;
+  require_equal("a matrix's size in bytes", data.size(), outputs * row_bytes);
+  if (has_bias_) require_equal("a bias's length", bias.size(), outputs);
+
+  panel_bytes_ = to.block_offset(ceil_div(inputs, kBlock) - 1) + to.block_bytes();
+  memory_ = device.arena.take(bytes());
+  bias_ = device.arena.take((has_bias_ ? panels() : 1) * kPanel * sizeof(float));
+  std::copy(bias.begin(), bias.end(), (float*)bias_.get());
+  device.for_each(panels(), [&](int index) {
+    with_type(packed, [&]<Type T>() {
+      pack_panel<T>(stored, data.data() + index * kPanel * row_bytes, row_bytes,
+                    std::min(kPanel, outputs - index * kPanel), inputs,
+                    memory_.get() + index * panel_bytes_);
+    });
+  });
+}
+
+}  // namespace tandem

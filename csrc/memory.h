@@ -1,0 +1,57 @@
+// Zeroed memory that costs nothing until it is written.
+#pragma once
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <memory>
+#include <new>
+
+namespace tandem {
+
+using Memory = std::shared_ptr<uint8_t>;
+
+// Huge pages spare a stream of weights or keys most of its address translations.
+inline Memory reserve(size_t bytes, [[maybe_unused]] bool huge_pages = false) {
+  bytes = std::max<size_t>(bytes, 1);
+#ifdef TANDEM_SANITIZE  // AddressSanitizer guards the ends of heap blocks only.
+  void* block = nullptr;
+  if (posix_memalign(&block, 64, bytes)) throw std::bad_alloc();
+  return Memory((uint8_t*)std::memset(block, 0, bytes), std::free);
+#else
+  const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+  void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, -1, 0);
+  if (start == MAP_FAILED) throw std::bad_alloc();
+#ifdef MADV_HUGEPAGE
+  if (huge_pages) madvise(start, bytes, MADV_HUGEPAGE);
+#endif
+  return Memory((uint8_t*)start, [bytes](uint8_t* p) { munmap(p, bytes); });
+#endif
+}
+
+// Lays matrices end to end, so that small ones share huge pages too.
+class Arena {
+ public:
+  Memory take(size_t bytes) {
+#ifdef TANDEM_SANITIZE
+    return reserve(bytes);
+#endif
+    bytes = (bytes + 127) / 128 * 128;
+    if (bytes > size_ - used_) {
+      const size_t size = std::max(bytes, kChunkBytes);
+      chunk_ = reserve(size, true), size_ = size, used_ = 0;
+    }
+    used_ += bytes;
+    return Memory(chunk_, chunk_.get() + used_ - bytes);
+  }
+
+ private:
+  static constexpr size_t kChunkBytes = 256 << 20;
+  Memory chunk_;
+  size_t size_ = 0, used_ = 0;
+};
+
+}  // namespace tandem

@@ -1,0 +1,158 @@
+// Each thread starts on its own run of consecutive tasks, which keeps its reads sequential, and
+// then takes from the far end of the others'. A job ends when its tasks are done, not when every
+// thread has reported, so a thread that has lost its core holds up nothing but a task that it has
+// begun.
+#include "pool.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <csignal>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+namespace tandem {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using namespace std::chrono_literals;
+
+// Spins until `ready()`, or for long enough to bridge the gap between two steps.
+template <class Ready>
+bool spin_until(Ready ready) {
+  for (auto start = Clock::now();;) {
+    for (int i = 0; i < 64; i++) {
+      if (ready()) return true;
+#if defined(__x86_64__)
+      __builtin_ia32_pause();
+#elif defined(__aarch64__)
+      asm volatile("yield");
+#endif
+    }
+    const auto waited = Clock::now() - start;
+    if (waited > 1ms) return false;
+    // The thread that is being waited for may need this very core.
+    if (waited > 20us) std::this_thread::yield();
+  }
+}
+
+class Signal {
+ public:
+  template <class Ready>
+  void wait(Ready ready, bool spin = true) {
+    if (spin && spin_until(ready)) return;
+    std::unique_lock lock(mutex_);
+    sleeping_ = true;
+    condition_.wait(lock, ready);
+    sleeping_ = false;
+  }
+
+  void notify() {
+    if (!sleeping_) return;
+    std::lock_guard lock(mutex_);
+    condition_.notify_one();
+  }
+
+ private:
+  std::atomic<bool> sleeping_ = false;
+  std::mutex mutex_;
+  std::condition_variable condition_;
+};
+
+struct alignas(128) Share {
+  struct alignas(8) Range {
+    int begin, end;
+  };
+  std::atomic<Range> range{Range{0, 0}};
+  Signal filled;
+
+  bool has_tasks() const {
+    const Range now = range;
+    return now.begin < now.end;
+  }
+
+  // -1 if there is none left.
+  int take(bool from_front) {
+    for (Range now = range; now.begin < now.end;) {
+      const Range rest{now.begin + from_front, now.end - !from_front};
+      if (range.compare_exchange_weak(now, rest)) return from_front ? now.begin : rest.end;
+    }
+    return -1;
+  }
+};
+
+class Pool {
+ public:
+  void run(int threads, int tasks, void (*run)(const void*, int), const void* body) {
+    std::lock_guard turn(turn_);
+    for (; started_ < threads; started_++) std::thread(&Pool::serve, this, started_).detach();
+    run_ = run, body_ = body;
+    threads_.store(threads, std::memory_order_relaxed);
+    unfinished_.store(tasks, std::memory_order_relaxed);
+    auto edge = [&](int64_t thread) { return int(thread * tasks / threads); };
+    for (int i = 0; i < threads; i++)
+      shares_[i].range.store({edge(i), edge(i + 1)}, std::memory_order_release);
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    for (int i = 1; i < threads; i++) shares_[i].filled.notify();
+    work(0);
+    finished_.wait([&] { return unfinished_ == 0; });
+  }
+
+ private:
+  void serve(int self) {
+    sigset_t all;  // Signals belong to Python's threads.
+    sigfillset(&all);
+    for (int fault : {SIGSEGV, SIGBUS, SIGILL, SIGFPE}) sigdelset(&all, fault);
+    pthread_sigmask(SIG_BLOCK, &all, nullptr);
+    Share& share = shares_[self];
+    for (;;) {
+      if (spin_until([&] { return share.has_tasks(); })) {
+        work(self);
+      } else {
+        // Having been woken, spin again even if the tasks have gone: more are about to come.
+        bool slept = false;
+        share.filled.wait([&] { return std::exchange(slept, true) || share.has_tasks(); }, false);
+      }
+    }
+  }
+
+  void work(int self) {
+    const int threads = threads_;
+    int done = 0;
+    for (int i = 0; i < threads; i++) {
+      // Holding a task keeps its job alive, so `run_` and `body_` are read only after `take`.
+      for (int task; (task = shares_[(self + i) % threads].take(i == 0)) >= 0; done++)
+        run_(body_, task);
+    }
+    if (done && unfinished_.fetch_sub(done) == done) finished_.notify();
+  }
+
+  std::mutex turn_;
+  int started_ = 1;
+  alignas(128) void (*run_)(const void*, int) = nullptr;
+  const void* body_ = nullptr;
+  std::atomic<int> threads_ = 1;
+  alignas(128) std::atomic<int> unfinished_ = 0;
+  Signal finished_;
+  Share shares_[kMaxThreads];
+};
+
+// Never destroyed, since its threads outlive everything. A forked child has none, and starts anew.
+Pool* pool = [] {
+  pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
+  return new Pool;
+}();
+
+}  // namespace
+
+void run_tasks(int threads, int tasks, void (*run)(const void*, int), const void* body) {
+  threads = std::min(threads, tasks);
+  if (threads > 1) return pool->run(threads, tasks, run, body);
+  for (int task = 0; task < tasks; task++) run(body, task);
+}
+
+}  // namespace tandem

@@ -1,0 +1,171 @@
+#include "sampling.h"
+
+#include <bit>
+#include <cfloat>
+#include <cmath>
+#include <functional>
+
+namespace tandem {
+namespace {
+
+void check(Rows& rows, const Picks& picks, int known_after) {
+  in_range("the number of picks", picks.rows.size(), 0, picks.logits.rows);
+  require_equal("the number of positions", picks.positions.size(), picks.rows.size());
+  require_equal("the logits' width", picks.logits.width, rows.vocabulary);
+  in_range("the sampled vocabulary", picks.vocabulary, 1, rows.vocabulary);
+  for (size_t i = 0; i < picks.rows.size(); i++) {
+    const int known = int(rows.at(picks.rows[i]).tokens.size()) - known_after;
+    in_range("a pick's position", picks.positions[i], 0, std::min(known, rows.context) - 1);
+  }
+}
+
+void penalise(const Row& row, int length, std::vector<float>& logits) {
+  const Sampling& s = row.sampling;
+  if (s.repetition_penalty == 1 && s.presence_penalty == 0 && s.frequency_penalty == 0) return;
+  thread_local std::vector<int> counts;  // 1 + the uses in the output; all 0 between calls
+  counts.resize(logits.size());
+  for (int i = 0; i < length; i++) {
+    int& count = counts[row.tokens[i]];
+    count = std::max(count, 1) + (i >= row.prompt_length);
+  }
+  for (int i = 0; i < length; i++) {
+    const int uses = std::exchange(counts[row.tokens[i]], 0) - 1;
+    if (uses < 0) continue;
+    float& logit = logits[row.tokens[i]];
+    logit = logit > 0 ? logit / s.repetition_penalty : logit * s.repetition_penalty;
+    if (uses > 0) logit -= s.frequency_penalty * uses + s.presence_penalty;
+  }
+}
+
+uint32_t mix(uint32_t x) {
+  x = (x ^ x >> 16) * 0x85EBCA6B;
+  x = (x ^ x >> 13) * 0xC2B2AE35;
+  return x ^ x >> 16;
+}
+
+// Calls `visit(id)` in order for each logit that is at least `floor`, which `visit` may raise.
+template <class Visit>
+void for_at_least(std::span<const float> logits, const float& floor, Visit visit) {
+  constexpr int kRun = 32;
+  for (int first = 0, size = logits.size(); first < size; first += kRun) {
+    int hits = first + kRun > size;
+    if (!hits)  // The compiler vectorises this, and few runs have any.
+      for (int i = 0; i < kRun; i++) hits += logits[first + i] >= floor;
+    for (int id = first; hits && id < std::min(first + kRun, size); id++)
+      if (logits[id] >= floor) visit(id);
+  }
+}
+
+// The ids of the `count` largest logits, the largest first. Fewer if the rest are NaN.
+std::vector<int> top_ids(std::span<const float> logits, size_t count) {
+  auto before = [&](int a, int b) {
+    return logits[a] != logits[b] ? logits[a] > logits[b] : a < b;
+  };
+  std::vector<int> heap;
+  float floor = -INFINITY;
+  for_at_least(logits, floor, [&](int id) {
+    heap.push_back(id);
+    std::push_heap(heap.begin(), heap.end(), before);
+    if (heap.size() <= count) return;
+    std::pop_heap(heap.begin(), heap.end(), before);
+    heap.pop_back();
+    floor = logits[heap.front()];
+  });
+  std::sort_heap(heap.begin(), heap.end(), before);
+  return heap;
+}
+
+int draw(const Kernels& kernels, std::span<const float> logits, const Sampling& s, int position) {
+  const int size = logits.size();
+  const float largest = kernels.largest(logits.data(), size);
+  int likeliest = -1;
+  for_at_least(logits, largest, [&](int id) { likeliest = likeliest < 0 ? id : likeliest; });
+  if (!(s.temperature > 0) || !std::isfinite(largest)) return std::max(likeliest, 0);
+
+  float floor = -FLT_MAX;
+  if (s.top_k > 0 && s.top_k < size)
+    floor = std::max(floor, logits[top_ids(logits, s.top_k).back()]);
+  auto mass_above = [&](float bound) {
+    return kernels.mass_above(logits.data(), size, largest, std::min(1 / s.temperature, FLT_MAX),
+                              bound);
+  };
+  const float nucleus = s.top_p < 1 ? s.top_p * mass_above(std::nextafter(floor, -INFINITY)) : 0;
+  const float least_z = s.min_p > 0 ? std::log(s.min_p) : -INFINITY;
+  const uint32_t inner = mix(s.noise_key.first ^ mix(position));
+  const uint32_t outer = mix(s.noise_key.second ^ mix(position));
+  // Noise lies between -2.9 and 16.7, so a token further behind than this cannot win.
+  floor = std::max(floor, std::nextafter(largest - 20 * s.temperature, -INFINITY));
+
+  // Top-p needs no sort: a winner outside the nucleus rules out every token that is no likelier.
+  for (;;) {
+    int winner = likeliest;
+    float best = -INFINITY;
+    for_at_least(logits, floor, [&](int id) {
+      const uint32_t bits = mix(mix(id + inner) ^ outer);
+      const float z = (logits[id] - largest) / s.temperature;
+      // The noise is below -log(1 - uniform), which spares most tokens their two logarithms.
+      if (z < least_z || z + 0.7f * (std::countl_one(bits) + 1) < best) return;
+      const float noisy = z - std::log(-std::log((float(bits >> 9) + 0.5f) * 0x1p-23f));
+      if (noisy > best) best = noisy, winner = id;
+    });
+    if (!(s.top_p < 1) || logits[winner] == largest || mass_above(logits[winner]) < nucleus)
+      return winner;
+    floor = std::nextafter(logits[winner], INFINITY);
+  }
+}
+
+}  // namespace
+
+std::vector<int32_t> sample(const Device& device, Rows& rows, const Picks& picks,
+                            const std::vector<Indices>& masks) {
+  check(rows, picks, 0);
+  require_equal("the number of masks", masks.size(), picks.rows.size());
+  for (Indices mask : masks)
+    if (!mask.empty())
+      in_range("a mask's length", mask.size(), ceil_div(picks.vocabulary, 32), kMaxExtent);
+
+  std::vector<int32_t> drawn(masks.size());
+  device.for_each(drawn.size(), [&](int i) {
+    const Row& row = rows.at(picks.rows[i]);
+    thread_local std::vector<float> logits;
+    logits.assign(picks.logits.row(i), picks.logits.row(i) + picks.logits.width);
+    penalise(row, picks.positions[i] + 1, logits);
+    for (auto [token, bias] : row.sampling.biases) logits[token] += bias;
+    logits.resize(picks.vocabulary);
+    for (int id = 0; !masks[i].empty() && id < picks.vocabulary; id++)
+      if (!(masks[i][id / 32] >> id % 32 & 1)) logits[id] = -INFINITY;
+    drawn[i] = draw(device.kernels, logits, row.sampling, picks.positions[i] + 1);
+  });
+  for (size_t i = 0; i < drawn.size(); i++) {
+    std::vector<int32_t>& tokens = rows.at(picks.rows[i]).tokens;
+    tokens.resize(std::max<size_t>(tokens.size(), picks.positions[i] + 2));
+    tokens[picks.positions[i] + 1] = drawn[i];
+  }
+  return drawn;
+}
+
+Scores score(const Device& device, Rows& rows, const Picks& picks, int top) {
+  check(rows, picks, 1);
+  in_range("the number of top logprobs", top, 0, 1024);
+  const size_t count = picks.rows.size();
+  Scores scores{std::vector<float>(count), std::vector<float>(count * top, -INFINITY),
+                std::vector<int32_t>(count), std::vector<int32_t>(count * top)};
+  device.for_each(count, [&](size_t i) {
+    const float* logits = picks.logits.row(i);
+    const int size = picks.vocabulary, all = picks.logits.width;
+    const float largest = device.kernels.largest(logits, all);
+    const float log_mass = std::log(device.kernels.mass_above(logits, all, largest, 1, -INFINITY));
+    const float own = logits[rows.at(picks.rows[i]).tokens[picks.positions[i] + 1]];
+    scores.logprobs[i] = own - largest - log_mass;
+    scores.ranks[i] = 1 + std::count_if(logits, logits + size, [&](float x) { return x > own; });
+    if (top == 0) return;
+    size_t place = i * top;
+    for (int id : top_ids({logits, size_t(size)}, top)) {
+      scores.top_ids[place] = id;
+      scores.top_logprobs[place++] = logits[id] - largest - log_mass;
+    }
+  });
+  return scores;
+}
+
+}  // namespace tandem

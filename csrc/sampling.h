@@ -1,0 +1,29 @@
+// Sampling, as backends/sampling.py defines it, and logprobs.
+#pragma once
+
+#include "device.h"
+#include "rows.h"
+
+namespace tandem {
+
+// Row i of `logits` belongs to position `positions[i]` of row `rows[i]`. Only ids below
+// `vocabulary` are drawn or listed.
+struct Picks {
+  const Buffer& logits;
+  int vocabulary;
+  Indices rows, positions;
+};
+
+struct Scores {
+  std::vector<float> logprobs, top_logprobs;
+  std::vector<int32_t> ranks, top_ids;
+};
+
+// Draws each pick's next token and stores it in its row. An empty mask allows every token.
+std::vector<int32_t> sample(const Device& device, Rows& rows, const Picks& picks,
+                            const std::vector<Indices>& masks);
+
+// Scores the token that follows each pick in its row.
+Scores score(const Device& device, Rows& rows, const Picks& picks, int top);
+
+}  // namespace tandem

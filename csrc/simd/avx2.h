@@ -1,0 +1,68 @@
+// AVX2 with FMA and F16C. See plain.h for what each name means.
+#pragma once
+
+#include <immintrin.h>
+
+#include "../formats.h"
+
+namespace {
+
+constexpr int kLanes = 8;
+constexpr int kTileRows = 6;
+constexpr bool kUnsignedDot = false;
+
+using Floats = float __attribute__((vector_size(32)));
+using Ints = int32_t __attribute__((vector_size(32)));
+
+TANDEM_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+TANDEM_INLINE float sum_lanes(Floats x) {
+  __m128 y = _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);
+  y += _mm_movehl_ps(y, y);
+  return y[0] + y[1];
+}
+
+TANDEM_INLINE float max_lanes(Floats x) {
+  __m128 y = _mm_max_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
+  y = _mm_max_ps(y, _mm_movehl_ps(y, y));
+  return _mm_max_ss(y, _mm_movehdup_ps(y))[0];
+}
+
+TANDEM_INLINE Floats load_halves(const uint16_t* p) {
+  return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)p));
+}
+
+TANDEM_INLINE void store_halves(uint16_t* p, Floats x) {
+  _mm_storeu_si128((__m128i*)p, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+TANDEM_INLINE Ints load_bytes(const int8_t* p) {
+  return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(p)));
+}
+
+TANDEM_INLINE void store_bytes(int8_t* p, Ints x) {
+  __m128i words =
+      _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1));
+  _mm_storeu_si64(p, _mm_packs_epi16(words, words));
+}
+
+template <int Bits, int Quads>
+TANDEM_INLINE Ints dot(const Ints* weights, const int8_t* x) {
+  // The narrower the weights, the more products fit in 16 bits before they must be widened.
+  constexpr int kRun = Bits == 8 ? 1 : 128 >> Bits;
+  Ints sum{};
+#pragma GCC unroll 8
+  for (int first = 0; first < Quads; first += kRun) {
+    __m256i pairs{};
+#pragma GCC unroll 8
+    for (int q = first; q < first + kRun; q++) {
+      __m256i w = __m256i(weights[q]), quad = _mm256_broadcastd_epi32(_mm_loadu_si32(x + 4 * q));
+      if constexpr (Bits == 8) quad = _mm256_sign_epi8(quad, w), w = _mm256_abs_epi8(w);
+      pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(w, quad));
+    }
+    sum += Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+  }
+  return sum;
+}
+
+}  // namespace

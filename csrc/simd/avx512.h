@@ -1,0 +1,75 @@
+// AVX-512 (F, BW, DQ, VL), with VNNI if it is compiled in. See plain.h for what each name means.
+#pragma once
+
+#include <immintrin.h>
+
+#include "../formats.h"
+
+namespace {
+
+constexpr int kLanes = 16;
+constexpr int kTileRows = 8;
+#ifdef __AVX512VNNI__
+constexpr bool kUnsignedDot = true;
+#else
+constexpr bool kUnsignedDot = false;
+#endif
+
+using Floats = float __attribute__((vector_size(64)));
+using Ints = int32_t __attribute__((vector_size(64)));
+
+TANDEM_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+TANDEM_INLINE float sum_lanes(Floats x) { return _mm512_reduce_add_ps(x); }
+TANDEM_INLINE float max_lanes(Floats x) { return _mm512_reduce_max_ps(x); }
+
+TANDEM_INLINE Floats load_halves(const uint16_t* p) {
+  return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i*)p));
+}
+
+TANDEM_INLINE void store_halves(uint16_t* p, Floats x) {
+  _mm256_storeu_si256((__m256i*)p, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+TANDEM_INLINE Ints load_bytes(const int8_t* p) {
+  return Ints(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)p)));
+}
+
+TANDEM_INLINE void store_bytes(int8_t* p, Ints x) {
+  _mm_storeu_si128((__m128i*)p, _mm512_cvtepi32_epi8(__m512i(x)));
+}
+
+TANDEM_INLINE __m512i repeat_quad(const int8_t* x) {
+  int32_t quad;
+  __builtin_memcpy(&quad, x, sizeof quad);
+  return _mm512_set1_epi32(quad);
+}
+
+template <int Bits, int Quads>
+TANDEM_INLINE Ints dot(const Ints* weights, const int8_t* x) {
+  __m512i sum{};
+#ifdef __AVX512VNNI__
+#pragma GCC unroll 8
+  for (int q = 0; q < Quads; q++)
+    sum = _mm512_dpbusd_epi32(sum, __m512i(weights[q]), repeat_quad(x + 4 * q));
+#else
+  // The narrower the weights, the more products fit in 16 bits before they must be widened.
+  constexpr int kRun = Bits == 8 ? 1 : 128 >> Bits;
+#pragma GCC unroll 8
+  for (int first = 0; first < Quads; first += kRun) {
+    __m512i pairs{};
+#pragma GCC unroll 8
+    for (int q = first; q < first + kRun; q++) {
+      __m512i w = __m512i(weights[q]), quad = repeat_quad(x + 4 * q);
+      if constexpr (Bits == 8) {
+        quad = _mm512_mask_sub_epi8(quad, _mm512_movepi8_mask(w), __m512i{}, quad);
+        w = _mm512_abs_epi8(w);
+      }
+      pairs = _mm512_add_epi16(pairs, _mm512_maddubs_epi16(w, quad));
+    }
+    sum = _mm512_add_epi32(sum, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
+  }
+#endif
+  return Ints(sum);
+}
+
+}  // namespace

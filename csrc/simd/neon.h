@@ -1,0 +1,55 @@
+// Arm NEON with the dot product extension. See plain.h for what each name means.
+#pragma once
+
+#include <arm_neon.h>
+
+#include "../formats.h"
+
+namespace {
+
+constexpr int kLanes = 4;
+constexpr int kTileRows = 10;
+constexpr bool kUnsignedDot = false;
+
+using Floats = float __attribute__((vector_size(16)));
+using Ints = int32_t __attribute__((vector_size(16)));
+
+TANDEM_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+TANDEM_INLINE float sum_lanes(Floats x) { return vaddvq_f32(x); }
+TANDEM_INLINE float max_lanes(Floats x) { return vmaxvq_f32(x); }
+
+TANDEM_INLINE Floats load_halves(const uint16_t* p) {
+  return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(p)));
+}
+
+TANDEM_INLINE void store_halves(uint16_t* p, Floats x) {
+  vst1_u16(p, vreinterpret_u16_f16(vcvt_f16_f32(x)));
+}
+
+TANDEM_INLINE Ints load_bytes(const int8_t* p) {
+  uint32_t word;
+  __builtin_memcpy(&word, p, sizeof word);
+  return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(word))));
+}
+
+TANDEM_INLINE void store_bytes(int8_t* p, Ints x) {
+  int16x4_t words = vmovn_s32(x);
+  int8x8_t bytes = vmovn_s16(vcombine_s16(words, words));
+  __builtin_memcpy(p, &bytes, kLanes);
+}
+
+template <int Bits, int Quads>
+TANDEM_INLINE Ints dot(const Ints* weights, const int8_t* x) {
+  int32x4_t sum = vdupq_n_s32(0);
+#pragma GCC unroll 2
+  for (int q = 0; q < Quads; q += 4) {
+    int8x16_t quads = vld1q_s8(x + 4 * q);
+    sum = vdotq_laneq_s32(sum, vreinterpretq_s8_s32(weights[q]), quads, 0);
+    sum = vdotq_laneq_s32(sum, vreinterpretq_s8_s32(weights[q + 1]), quads, 1);
+    sum = vdotq_laneq_s32(sum, vreinterpretq_s8_s32(weights[q + 2]), quads, 2);
+    sum = vdotq_laneq_s32(sum, vreinterpretq_s8_s32(weights[q + 3]), quads, 3);
+  }
+  return sum;
+}
+
+}  // namespace

@@ -1,0 +1,50 @@
+// Any processor: the compiler's generic vectors, no intrinsics. Says what every header here offers.
+#pragma once
+
+#include "../half.h"
+
+namespace {
+
+constexpr int kLanes = 4;
+// The rows of a tile that is two vectors wide, such that its sums stay in registers.
+constexpr int kTileRows = 4;
+// Whether `dot` wants 8-bit weights as q + 128. Narrower weights are never negative.
+constexpr bool kUnsignedDot = false;
+
+using Floats = float __attribute__((vector_size(16)));
+using Ints = int32_t __attribute__((vector_size(16)));
+
+TANDEM_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+TANDEM_INLINE float sum_lanes(Floats x) { return (x[0] + x[2]) + (x[1] + x[3]); }
+
+TANDEM_INLINE float max_lanes(Floats x) {
+  float a = x[0] > x[2] ? x[0] : x[2], b = x[1] > x[3] ? x[1] : x[3];
+  return a > b ? a : b;
+}
+
+TANDEM_INLINE Floats load_halves(const uint16_t* p) {
+  Ints half{p[0], p[1], p[2], p[3]}, magnitude = (half & 0x7FFF) << 13;
+  Ints finite = Ints(Floats(magnitude) * 0x1p112f);
+  return Floats((magnitude >= 0x0F800000 ? magnitude | 0x7F800000 : finite) | (half >> 15 << 31));
+}
+
+TANDEM_INLINE void store_halves(uint16_t* p, Floats x) {
+  for (int i = 0; i < kLanes; i++) p[i] = tandem::to_half(x[i]);
+}
+
+TANDEM_INLINE Ints load_bytes(const int8_t* p) { return Ints{p[0], p[1], p[2], p[3]}; }
+
+TANDEM_INLINE void store_bytes(int8_t* p, Ints x) {
+  for (int i = 0; i < kLanes; i++) p[i] = int8_t(x[i]);
+}
+
+// Per lane, the exact sum over quads q and bytes b of weights[q].byte[b] * x[4 * q + b].
+template <int Bits, int Quads>
+TANDEM_INLINE Ints dot(const Ints* weights, const int8_t* x) {
+  Floats sum{};  // exact, since it stays below 2^24
+  for (int i = 0; i < 4 * Quads; i++)
+    sum += __builtin_convertvector(weights[i / 4] << (24 - i % 4 * 8) >> 24, Floats) * float(x[i]);
+  return __builtin_convertvector(sum, Ints);
+}
+
+}  // namespace

@@ -1,0 +1,82 @@
+"""From a checkpoint's tensors to the native kernels' matrices."""
+
+import logging
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from tandem.backends.cpu.device import native
+from tandem.checkpoints.types import Tensor
+from tandem.errors import OptionError
+from tandem.options import EngineOptions
+
+log = logging.getLogger(__name__)
+
+_FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+_DTYPES = {
+    "auto": None,
+    "float32": "F32",
+    "float": "F32",
+    "float16": "F16",
+    "half": "F16",
+    "bfloat16": "BF16",
+}
+_QUANTIZATIONS = {None: None, "q8_0": "Q8_0", "q4_0": "Q4_0"}
+
+
+class Packer:
+    def __init__(self, device: Any, options: EngineOptions) -> None:
+        quantization = options.quantization and options.quantization.lower()
+        if quantization not in _QUANTIZATIONS:
+            raise OptionError(
+                f"the CPU backend has no quantization {options.quantization!r}: use q8_0 or q4_0"
+            )
+        if options.dtype not in _DTYPES:
+            raise OptionError(
+                f"the CPU backend has no dtype {options.dtype!r}: "
+                "use auto, bfloat16, float16 or float32"
+            )
+        self._device = device
+        self._quantized_type = _QUANTIZATIONS[quantization]
+        self._float_type = _DTYPES[options.dtype]
+        self._widened: set[str] = set()
+
+    def vector(self, tensor: Tensor | None) -> np.ndarray:
+        """float32, and empty for None."""
+        if tensor is None:
+            return np.empty(0, np.float32)
+        values = tensor.floats().astype(np.float32)
+        tensor.release()
+        return values
+
+    def matrix(self, tensor: Tensor, bias: Tensor | None = None, vocabulary: bool = False) -> Any:
+        stored, values = self._read(tensor)
+        packed = stored
+        if self._quantized_type:
+            # Four bits in the head cost more accuracy than in any other matrix.
+            packed = "Q8_0" if vocabulary else self._quantized_type
+        data = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+        matrix = native.Matrix(self._device, stored, packed, *tensor.shape, data, self.vector(bias))
+        tensor.release()
+        return matrix
+
+    def _read(self, tensor: Tensor) -> tuple[str, np.ndarray]:
+        if tensor.dtype in _FLOATS:
+            stored = self._float_type or tensor.dtype
+            return stored, tensor.read().astype(_FLOATS[stored], copy=False)
+        if self._quantized_type:
+            raise OptionError(
+                f"quantization applies to float weights, and {tensor.name} is already "
+                f"{tensor.dtype}; leave the option out"
+            )
+        if tensor.dtype in native.weight_types():
+            return tensor.dtype, tensor.read()
+        if tensor.dtype not in self._widened:
+            self._widened.add(tensor.dtype)
+            log.warning(
+                "Widening %s weights to 16 bits, which takes more memory and time: "
+                "the CPU backend has no kernel for them",
+                tensor.dtype,
+            )
+        return "F16", tensor.floats().astype(np.float16, copy=False)
