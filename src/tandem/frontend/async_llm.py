@@ -1,0 +1,110 @@
+"""The streaming Python API, with the engine in a worker process."""
+
+import asyncio
+import os
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from typing import Any, Self
+
+from tandem.frontend.generation import Generation
+from tandem.frontend.outputs import OutputBuilder
+from tandem.frontend.params import SamplingParams
+from tandem.frontend.results import RequestOutput
+from tandem.frontend.service import Service
+from tandem.frontend.settings import split_options
+
+
+class AsyncLLM:
+    """Takes the options of `LLM`, and blocks until the model is loaded.
+
+    Concurrent calls are batched together. Use it from one event loop at a time.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self._service = Service(*split_options(model, options))
+        self._service.wait()
+        self._generations: dict[Generation, str] = {}
+
+    @property
+    def max_model_len(self) -> int:
+        """The most tokens that a prompt and its answer can hold together."""
+        return self._service.dispatcher.info.max_model_len
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """The sampling that the checkpoint's generation_config.json recommends."""
+        return SamplingParams(**self._service.model.sampling_defaults)
+
+    def generate(
+        self,
+        prompt: str | Mapping[str, Any] | Sequence[int],
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        priority: int = 0,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Yields the whole answer so far, each time that it grows. Closing it stops the work."""
+        return self._stream(lambda: prompt, True, sampling_params, request_id, priority)
+
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        priority: int = 0,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """As `generate`, for one conversation."""
+
+        def render() -> str:
+            return self._service.model.chat.render(
+                messages,
+                tools,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                variables=chat_template_kwargs,
+            )
+
+        return self._stream(render, False, sampling_params, request_id, priority)
+
+    async def abort(self, request_id: str) -> None:
+        """Ends the running streams that have this id. Any other id is ignored."""
+        for generation, its_id in self._generations.items():
+            if its_id == request_id:
+                generation.close()
+
+    def shutdown(self) -> None:
+        """Ends the worker process. Open streams raise EngineError."""
+        self._service.dispatcher.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+    async def _stream(
+        self,
+        make_prompt: Callable[[], Any],
+        add_special: bool,
+        params: SamplingParams | None,
+        request_id: str | None,
+        priority: int,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        service = self._service
+        chosen = self.get_default_sampling_params() if params is None else params
+        choices = await asyncio.to_thread(
+            lambda: service.preparer.request(make_prompt(), chosen, priority, add_special)
+        )
+        request_id = str(choices[0].request.id) if request_id is None else request_id
+        outputs = OutputBuilder(request_id, choices, service.model.tokenizer)
+        generation = Generation(service.dispatcher, choices)
+        self._generations[generation] = request_id
+        try:
+            async for _ in generation.deltas():
+                yield outputs.build()
+        finally:
+            del self._generations[generation]
+            generation.close()

@@ -1,0 +1,44 @@
+"""What the Python API returns. Names follow vLLM's."""
+
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class Logprob:
+    logprob: float
+    rank: int
+    """1 for the likeliest token."""
+    decoded_token: str | None
+
+
+@dataclass(slots=True, kw_only=True)
+class CompletionOutput:
+    """One of a prompt's `n` answers."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[dict[int, Logprob]] | None
+    """Per position, by token id: the chosen token, then the likeliest ones."""
+    cumulative_logprob: float | None
+    finish_reason: str | None
+    """"stop", "length" or "error"; None while the answer is still growing."""
+    stop_reason: int | str | None
+    """The stop string or stop token id that ended it, or the error's message."""
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass(slots=True, kw_only=True)
+class RequestOutput:
+    """Everything generated for one prompt."""
+
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    """The first entry is None, since nothing predicts the first token."""
+    outputs: list[CompletionOutput]
+    finished: bool
+    num_cached_tokens: int

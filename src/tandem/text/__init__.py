@@ -1,0 +1,1 @@
+"""Between text and token ids: tokenizer, chat templates, stops, grammars, tools and reasoning."""

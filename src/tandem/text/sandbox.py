@@ -1,0 +1,106 @@
+"""The Jinja environment for chat templates, which come with checkpoints and are not trusted."""
+
+import json
+import time
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+from jinja2 import nodes
+from jinja2.parser import Parser
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+
+MAX_RENDER_SECONDS = 5.0
+MAX_RENDERED_SIZE = 64 << 20
+
+_deadline: ContextVar[float] = ContextVar("deadline")
+
+
+def _check_time() -> None:
+    if time.thread_time() > _deadline.get():
+        raise SecurityError(f"it ran for more than {MAX_RENDER_SECONDS:g} seconds")
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_RENDERED_SIZE:
+        raise SecurityError(f"it built a value of more than {MAX_RENDERED_SIZE >> 20} MiB")
+
+
+@jinja2.pass_context  # Keeps Jinja from running it at compile time.
+def _timed(context: Context, items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:
+        _check_time()
+        yield item
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **layout: Any) -> str:
+    """Jinja's own filter sorts keys and escapes for HTML, which no model was trained on."""
+    layout = {key: layout[key] for key in ("separators", "sort_keys") if key in layout}
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **layout)
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """{% generation %} marks the assistant's text for training. Here it changes nothing."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+class _Environment(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"*", "**", "+"})
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        _check_time()
+        return super().call(context, function, *args, **kwargs)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        sizes = [len(side) for side in (left, right) if isinstance(side, str | list | tuple)]
+        counts = [side for side in (left, right) if isinstance(side, int)]
+        if operator == "+":
+            _check_size(sum(sizes))
+        elif sizes and counts:
+            _check_size(sizes[0] * counts[0])
+        elif len(counts) == 2:
+            bits = left.bit_length() * (right if operator == "**" else 1) + right.bit_length()
+            if bits > 4096:
+                raise SecurityError("it computed a number of more than 4096 bits")
+        return super().call_binop(context, operator, left, right)
+
+
+_environment = _Environment(
+    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
+)
+_environment.filters.update(tojson=_to_json, _timed=_timed)
+_environment.globals.update(
+    raise_exception=_raise_exception, strftime_now=lambda form: datetime.now().strftime(form)
+)
+del _environment.globals["lipsum"]
+
+
+def compile_template(source: str) -> jinja2.Template:
+    tree = _environment.parse(source)
+    for loop in tree.find_all(nodes.For):
+        loop.iter = nodes.Filter(loop.iter, "_timed", [], [], None, None, lineno=loop.lineno)
+    tree.set_environment(_environment)
+    return _environment.from_string(tree)
+
+
+def render_template(template: jinja2.Template, variables: dict[str, Any]) -> str:
+    _deadline.set(time.thread_time() + MAX_RENDER_SECONDS)
+    pieces, size = [], 0
+    for piece in template.generate(variables):
+        pieces.append(piece)
+        size += len(piece)
+        _check_size(size)
+    return "".join(pieces)

@@ -1,0 +1,198 @@
+"""A checkpoint's tokenizer, with the exact bytes behind every token."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import tokenizers
+
+from tandem.checkpoints import files
+from tandem.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from tandem.errors import CheckpointError
+
+V = TypeVar("V")
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_NAMED_TOKENS = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+_TEMPLATE_FILES = {
+    "default": "chat_template.jinja",
+    "tool_use": "additional_chat_templates/tool_use.jinja",
+}
+
+
+def well_formed(text: str) -> str:
+    """Replaces lone surrogates, which have no UTF-8 form, with U+FFFD."""
+    if text.isascii() or not _SURROGATE.search(text):
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes printable bytes as themselves, and the rest from U+0100 upwards."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {
+        chr(0x100 + place): byte for place, byte in enumerate(others)
+    }
+
+
+_BYTE_OF_LETTER = _byte_level_alphabet()
+
+
+class _LazyTable(dict[int, V], Generic[V]):
+    """Filled as it is read: a whole vocabulary would slow start-up, and most of it is never met."""
+
+    def __init__(self, compute: Callable[[int], V]) -> None:
+        self._compute = compute
+
+    def __missing__(self, token_id: int) -> V:
+        value = self[token_id] = self._compute(token_id)
+        return value
+
+
+class Tokenizer:
+    """`config` has the keys of tokenizer_config.json, such as `eos_token` and `chat_template`."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
+        backend.no_padding()
+        backend.no_truncation()
+        self._backend = backend
+        self.chat_templates = _named_templates(config.get("chat_template"))
+        self.named_tokens = {
+            f"{name}_token": token["content"] if isinstance(token, dict) else token
+            for name in _NAMED_TOKENS
+            if (token := config.get(f"{name}_token"))
+        }
+        self._add_missing_tokens(config.get("added_tokens_decoder") or {})
+        self._added = backend.get_added_tokens_decoder()
+        named_ids = {backend.token_to_id(token) for token in self.named_tokens.values()} - {None}
+        self.special_ids = frozenset(i for i, t in self._added.items() if t.special) | named_ids
+        self.eos_token_id = self.token_id(self.named_tokens.get("eos_token", ""))
+        self.size = max(backend.get_vocab_size(False), max(self._added, default=-1) + 1)
+
+        decoder = backend.decoder.__getstate__() if backend.decoder else b""
+        self._byte_level = b'"ByteLevel"' in decoder
+        self._byte_fallback = b'"ByteFallback"' in decoder
+        self.token_bytes: dict[int, bytes] = _LazyTable(self.bytes_of)
+        self.token_texts: dict[int, str | None] = _LazyTable(self._text_of)
+        """None for a token that is not whole characters."""
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        # The batch call is the one that releases the GIL.
+        batch = [well_formed(text)]
+        return self._backend.encode_batch_fast(batch, add_special_tokens=add_special_tokens)[0].ids
+
+    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        return self._backend.decode(token_ids, skip_special_tokens=skip_special_tokens)
+
+    def token_id(self, token: str) -> int | None:
+        return self._backend.token_to_id(token)
+
+    def token_label(self, token_id: int) -> str:
+        """One token's text, with escapes for any bytes that are only part of a character."""
+        return self.token_bytes[token_id].decode(errors="backslashreplace")
+
+    @cached_property
+    def longest_token(self) -> int:
+        """No token stands for more characters than this."""
+        return max(map(len, self._backend.get_vocab()))
+
+    def bytes_of(self, token_id: int) -> bytes:
+        """What the token adds in the middle of a text. Empty for an id that names no token."""
+        token = self._backend.id_to_token(token_id)
+        if token is None:
+            return b""
+        if token_id in self._added:
+            return token.encode()
+        if self._byte_level:
+            try:
+                return bytes(map(_BYTE_OF_LETTER.__getitem__, token))
+            except KeyError:
+                return token.encode()
+        if self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(token)):
+            return bytes.fromhex(match[1])
+        # Decoders strip the space that starts a text, so look at the token's second appearance.
+        return self.decode([token_id] * 2)[len(self.decode([token_id])) :].encode()
+
+    def _text_of(self, token_id: int) -> str | None:
+        try:
+            return self.token_bytes[token_id].decode()
+        except UnicodeDecodeError:
+            return None
+
+    def _add_missing_tokens(self, listed: dict[str, dict[str, Any]]) -> None:
+        """Fine-tunes often list their new tokens in tokenizer_config.json alone."""
+        flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
+        for _, token in sorted(listed.items(), key=lambda item: int(item[0])):
+            if self.token_id(token["content"]) is None:
+                settings = {flag: token[flag] for flag in flags if flag in token}
+                self._backend.add_tokens([tokenizers.AddedToken(token["content"], **settings)])
+
+
+def load_tokenizer(checkpoint: Checkpoint, other: str | None = None) -> Tokenizer:
+    """The checkpoint's own, or that of `other`: a model, or a folder of tokenizer files."""
+    if other is not None and Path(other).is_dir():
+        return _read_tokenizer(_Folder(Path(other)))
+    return _read_tokenizer(checkpoint if other is None else open_checkpoint(other))
+
+
+class _Folder:
+    """Reads as a checkpoint does, but needs no model config."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def read_text(self, name: str) -> str | None:
+        return files.read_text(self._path / name)
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        return files.read_json(self._path / name)
+
+    def describe(self, name: str) -> str:
+        return str(self._path / name)
+
+
+def _read_tokenizer(checkpoint: Checkpoint | _Folder) -> Tokenizer:
+    source = checkpoint.read_text("tokenizer.json")
+    if source is None:
+        raise CheckpointError(
+            f"{checkpoint.describe('tokenizer.json')}: the file is missing; name another model's "
+            "with --tokenizer, or use token ids alone with --skip-tokenizer-init"
+        )
+    try:
+        backend = tokenizers.Tokenizer.from_str(source)
+    except Exception as error:  # The library raises nothing narrower.
+        raise CheckpointError(
+            f"{checkpoint.describe('tokenizer.json')}: damaged tokenizer: {error}"
+        ) from None
+
+    config = checkpoint.read_json("special_tokens_map.json")
+    config |= checkpoint.read_json("tokenizer_config.json")
+    templates = {name: checkpoint.read_text(file) for name, file in _TEMPLATE_FILES.items()}
+    config["chat_template"] = (
+        {name: source for name, source in templates.items() if source}
+        or config.get("chat_template")
+        or checkpoint.read_json("chat_template.json").get("chat_template")
+    )
+    try:
+        return Tokenizer(backend, config)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise CheckpointError(
+            f"{checkpoint.describe('tokenizer_config.json')}: a token or template is malformed: "
+            f"{error!r}"
+        ) from None
+
+
+def _named_templates(stored: Any) -> dict[str, str]:
+    if not stored:
+        return {}
+    if isinstance(stored, str):
+        return {"default": stored}
+    if isinstance(stored, list):
+        stored = {entry["name"]: entry["template"] for entry in stored}
+    if not all(isinstance(source, str) for source in stored.values()):
+        raise TypeError("a chat template must be a string")
+    return stored
