@@ -37,7 +37,7 @@ class Fields:
 
     def flag(self, key: str, default: bool = False) -> bool:
         value = self.get(key, default)
-        if value not in (True, False):
+        if not isinstance(value, int) or value not in (0, 1):
             raise self._invalid(key, value, "true or false")
         return bool(value)
 

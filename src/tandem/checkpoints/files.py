@@ -83,5 +83,5 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def brief(value: object) -> str:
     """A value from a file, made safe to quote in a one-line message."""
-    text = repr(value)
+    text = " ".join(repr(value).splitlines())
     return text if len(text) <= 80 else f"{text[:77]}..."

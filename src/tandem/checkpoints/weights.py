@@ -1,5 +1,6 @@
 """Tensors that lie in mapped files, and finding them by name."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -44,16 +45,25 @@ class MappedTensor(Tensor):
 class StoredWeights:
     """A tied head is the very object that the embedding is."""
 
-    def __init__(self, tensors: dict[str, MappedTensor], source: object, tied_head: bool) -> None:
+    def __init__(
+        self,
+        tensors: Mapping[str, MappedTensor],
+        source: object,
+        tied_head: bool,
+        stored_name: Callable[[str], str] = str,
+    ) -> None:
         self._tensors = dict(tensors)
         self._source = source
-        embedding, head = tensors.get(EMBEDDING), tensors.get(HEAD)
+        self._stored_name = stored_name
+        names = stored_name(EMBEDDING), stored_name(HEAD)
+        embedding, head = map(tensors.get, names)
         # Writers keep either name, or both. Like transformers, trust two unlike tensors over the
         # config: fine-tuning often unties them and leaves the flag.
         if tied_head and (kept := embedding or head) and _look_alike(kept, head or kept):
-            self._tensors[EMBEDDING] = self._tensors[HEAD] = kept
+            self._tensors |= dict.fromkeys(names, kept)
 
     def get(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        name = self._stored_name(name)
         tensor = self._tensors.get(name)
         if tensor is None:
             raise CheckpointError(f"{self._source}: tensor {name} is missing")
