@@ -33,3 +33,8 @@ def assert_matches_transformers(logits, folder, token_ids, part=slice(None)):
     assert logits.shape == exact.shape
     ours, theirs = rms(logits - exact), rms(rounded - exact)
     assert ours <= 1.5 * theirs, f"RMS error {ours:.5f} at {part}; bfloat16's is {theirs:.5f}"
+
+
+def assert_equals_transformers(logits, folder, token_ids):
+    """For a run that is in float32 throughout."""
+    np.testing.assert_allclose(logits, transformers_logits(folder, token_ids), atol=1e-3, rtol=0)

@@ -1,0 +1,66 @@
+"""A GGUF file gives the logits of the checkpoint that it was made from."""
+
+import gguf
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from tandem.checkpoints.checkpoint import open_checkpoint
+from tests.support.driver import Driver
+from tests.support.gguf_files import write_gguf
+from tests.support.oracle import (
+    assert_equals_transformers,
+    assert_matches_transformers,
+    random_tokens,
+)
+from tests.support.tiny import RECIPES, VOCAB
+
+TOKENS = random_tokens(120, VOCAB)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_each_family(tiny_model, tmp_path, name):
+    path = write_gguf(tiny_model(name), tmp_path / "tiny.gguf")
+    logits = Driver(path, "portable").sequence_logits(TOKENS)
+    assert_equals_transformers(logits, tiny_model(name), TOKENS)
+
+
+@pytest.mark.parametrize("part", [1, 3])
+def test_a_split_file_by_any_of_its_parts(tiny_model, tmp_path, part):
+    write_gguf(tiny_model("llama3-9to3"), tmp_path / "tiny.gguf", "BF16", part_tensors=8)
+    driver = Driver(tmp_path / f"tiny-0000{part}-of-00003.gguf", "portable")
+    assert_equals_transformers(driver.sequence_logits(TOKENS), tiny_model("llama3-9to3"), TOKENS)
+
+
+@pytest.mark.parametrize("type_name", ["F16", "Q8_0"])
+def test_every_backend_runs_a_file(device, tiny_model, tmp_path, type_name):
+    folder, kind = tiny_model("llama3-9to3"), gguf.GGMLQuantizationType[type_name]
+    logits = Driver(write_gguf(folder, tmp_path / "t.gguf", type_name), device).sequence_logits(
+        TOKENS
+    )
+    # The oracle gets the same rounded weights, so that only the backend's own error counts.
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    for matrix in (parameter.data for parameter in model.parameters() if parameter.ndim == 2):
+        matrix.numpy()[:] = gguf.dequantize(gguf.quantize(matrix.numpy(), kind), kind)
+    model.save_pretrained(tmp_path)
+    assert_matches_transformers(logits, tmp_path, TOKENS)
+
+
+@pytest.mark.parametrize("type_name", ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1"])
+def test_blocks_come_in_transformers_row_order(tiny_model, tmp_path, type_name):
+    folder, kind = tiny_model("llama3-9to3"), gguf.GGMLQuantizationType[type_name]
+    path = write_gguf(folder, tmp_path / "tiny.gguf", type_name)
+    key = "model.layers.1.self_attn.k_proj.weight", (192, 576)
+    original = open_checkpoint(str(folder)).weights().get(*key).read().astype(np.float32)
+    tensor = open_checkpoint(str(path)).weights().get(*key)
+    assert tensor.dtype == type_name
+    np.testing.assert_array_equal(tensor.read(), gguf.quantize(original, kind))
+    np.testing.assert_array_equal(tensor.floats(), gguf.dequantize(tensor.read(), kind))
+
+
+def test_sampling_defaults(tiny_model, tmp_path):
+    metadata = {"general.sampling.temp": 0.6, "general.sampling.top_k": 20}
+    path = write_gguf(tiny_model("llama"), tmp_path / "tiny.gguf", metadata=metadata)
+    generation = open_checkpoint(str(path)).generation
+    assert (generation["temperature"], generation["top_k"]) == (0.6, 20)

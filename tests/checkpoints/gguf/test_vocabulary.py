@@ -1,0 +1,131 @@
+"""The tokenizer that is rebuilt from a GGUF file gives the original's ids."""
+
+import json
+
+import pytest
+import tokenizers
+import transformers
+from gguf import TokenType
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from tandem.checkpoints.checkpoint import open_checkpoint
+from tandem.errors import CheckpointError
+from tests.support.gguf_files import vocabulary_metadata, write_gguf
+
+SAMPLE = """Hello world! It's 12345 o'clock, and I'LL say so.  Ça va très bien, cafe\u0301.
+天气很好。こんにちは 🦒 Привет, мир! مرحبا नमस्ते
+def f(x):\r\n\treturn {"a": [1.5e-3, x**2]}  # the end\n\n        indented"""
+FRAGMENTS = [*SAMPLE.split(" "), " ", "  ", "\n", "<|im_start|>", "<|im_end|>", "<s>", "<tool>"]
+texts = st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=4), max_size=12).map("".join)
+
+
+def smollm(real_model):
+    original = tokenizers.Tokenizer.from_file(f"{real_model}/tokenizer.json")
+    original.add_tokens(["<tool>"])
+    return original, vocabulary_metadata(original, "gpt2", pre="smollm")
+
+
+def qwen(real_model):
+    """Qwen's way of cutting text, as transformers has it, over a vocabulary that is at hand."""
+    with open(f"{real_model}/tokenizer.json", "rb") as file:
+        model = json.load(file)["model"]
+    merges = [tuple(m.split(" ") if isinstance(m, str) else m) for m in model["merges"]]
+    original = transformers.Qwen2Tokenizer(vocab=model["vocab"], merges=merges).backend_tokenizer
+    original.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    original.add_tokens(["<tool>"])
+    return original, vocabulary_metadata(original, "gpt2", pre="qwen2")
+
+
+def sentence_pieces(real_model):
+    learner = tokenizers.Tokenizer(tokenizers.models.BPE())
+    learner.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    learner.train_from_iterator([SAMPLE], tokenizers.trainers.BpeTrainer(show_progress=False))
+    learnt = sorted(learner.get_vocab(), key=learner.token_to_id)
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *learnt]
+    vocab = {piece: index for index, piece in enumerate(pieces)}
+    merges = [tuple(pair) for pair in json.loads(learner.to_str())["model"]["merges"]]
+    original = transformers.LlamaTokenizer(vocab=vocab, merges=merges, add_bos_token=True)
+    original = original.backend_tokenizer
+    original.add_tokens([tokenizers.AddedToken("<tool>", normalized=False)])
+    scores = [-float(index) for index in range(original.get_vocab_size())]
+    metadata = vocabulary_metadata(original, "llama", scores=scores, bos_token_id=1)
+    types = metadata["tokenizer.ggml.token_type"]
+    types[0], types[3:259] = int(TokenType.UNKNOWN), [int(TokenType.BYTE)] * 256
+    return original, metadata
+
+
+@pytest.fixture(scope="module")
+def reopen(tiny_model, tmp_path_factory):
+    def write_and_open(metadata):
+        path = tmp_path_factory.mktemp("vocabulary") / "tiny.gguf"
+        return open_checkpoint(str(write_gguf(tiny_model("llama"), path, metadata=metadata)))
+
+    return write_and_open
+
+
+@pytest.fixture(scope="module", params=[smollm, qwen, sentence_pieces])
+def both(request, real_model, reopen):
+    original, metadata = request.param(real_model)
+    return original, tokenizers.Tokenizer.from_str(reopen(metadata).read_text("tokenizer.json"))
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(text=texts)
+@example(text=SAMPLE)
+@example(text="<tool>Hello<tool> Hello <s>Hello<s> Hello<|im_end|>world<|im_end|> world")
+def test_ids_and_text_equal_the_originals(both, text):
+    original, rebuilt = both
+    ids = original.encode(text).ids
+    assert rebuilt.encode(text).ids == ids
+    for skip in (False, True):
+        assert rebuilt.decode(ids, skip) == original.decode(ids, skip)
+
+
+def small_vocabulary(**changes):
+    values = {
+        "model": "gpt2",
+        "pre": "llama-bpe",
+        "tokens": ["a", "b", "ab", "aba", "<bos>", "<eos>", "<|eot_id|>", "[PAD7]", "[PAD8]"],
+        "token_type": [1, 1, 1, 1, 3, 3, 3, 5, 5],
+        "merges": ["a b"],
+        "bos_token_id": 4,
+        "eos_token_id": 5,
+    }
+    return {f"tokenizer.ggml.{key}": value for key, value in (values | changes).items()}
+
+
+def test_special_tokens_templates_and_padding(reopen):
+    templates = {"tokenizer.chat_template": "plain", "tokenizer.chat_template.tool_use": "tools"}
+    checkpoint = reopen(small_vocabulary() | templates)
+    assert checkpoint.eos_token_ids == {5, 6}
+    named = checkpoint.read_json("tokenizer_config.json")
+    assert named == {"bos_token": "<bos>", "eos_token": "<eos>"}
+    assert checkpoint.read_text("chat_template.jinja") == "plain"
+    assert checkpoint.read_text("additional_chat_templates/tool_use.jinja") == "tools"
+    tokenizer = tokenizers.Tokenizer.from_str(checkpoint.read_text("tokenizer.json"))
+    assert tokenizer.get_vocab_size() == 7
+    # Llama 3 takes a word that is in the vocabulary whole, even if no merges lead to it.
+    assert tokenizer.encode("aba").ids == [4, 3]
+
+
+def test_the_file_decides_what_surrounds_a_text(reopen):
+    checkpoint = reopen(small_vocabulary(add_bos_token=False, add_eos_token=True))
+    tokenizer = tokenizers.Tokenizer.from_str(checkpoint.read_text("tokenizer.json"))
+    assert tokenizer.encode("ab").ids == [2, 5]
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"pre": "new"}, "pre-tokenizer 'new' is not supported"),
+        ({"pre": None}, "pre-tokenizer 'default' is not supported"),
+        ({"model": "bert"}, "tokenizer model 'bert' is not supported"),
+        ({"merges": None}, "merges is missing"),
+        ({"token_type": [1]}, "one number for each token"),
+        ({"tokens": ["a"] * 9}, "holds 'a' twice"),
+    ],
+)
+def test_a_tokenizer_that_cannot_be_rebuilt(reopen, changes, cause):
+    with pytest.raises(CheckpointError, match=rf"tiny\.gguf: .*{cause}"):
+        reopen(small_vocabulary(**changes)).read_text("tokenizer.json")

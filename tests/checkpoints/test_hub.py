@@ -1,0 +1,147 @@
+"""Downloads, from a stand-in for the hub on loopback."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import pytest
+from huggingface_hub import constants
+
+from tandem.checkpoints.checkpoint import open_checkpoint
+from tests.support.gguf_files import write_gguf
+from tests.support.refusal import assert_refused, load
+
+COMMIT = "ab" * 20
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub.requests += 1
+        name = path.partition("/resolve/")[2].partition("/")[2]
+        if hub.failure:
+            self.reply(hub.failure[0], b"{}", {"X-Error-Code": hub.failure[1]})
+        elif name in hub.files:
+            if self.command == "GET":
+                hub.downloaded.add(name)
+            digest = hashlib.sha256(hub.files[name]).hexdigest()
+            self.reply(200, hub.files[name], {"ETag": f'"{digest}"', "X-Repo-Commit": COMMIT})
+        elif "/tree/" in path:
+            entry = {"type": "file", "oid": COMMIT}
+            tree = [entry | {"path": name, "size": len(data)} for name, data in hub.files.items()]
+            self.reply(200, json.dumps(tree).encode())
+        elif path.startswith("/api/models/"):
+            siblings = [{"rfilename": name} for name in hub.files]
+            self.reply(200, json.dumps({"id": "a/b", "sha": COMMIT, "siblings": siblings}).encode())
+        else:
+            self.reply(404, b"{}", {"X-Error-Code": "EntryNotFound"})
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body, headers=None):
+        self.send_response(status)
+        for header in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(*header)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.files, server.downloaded, server.requests, server.failure = {}, set(), 0, None
+    address = f"http://127.0.0.1:{server.server_port}"
+    for name, value in list(vars(constants).items()):
+        if name != "ENDPOINT" and isinstance(value, str) and value.startswith(constants.ENDPOINT):
+            monkeypatch.setattr(constants, name, value.replace(constants.ENDPOINT, address))
+    monkeypatch.setattr(constants, "ENDPOINT", address)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.fixture
+def published(hub, sharded):
+    """The names of the files that are needed. The hub has others beside them."""
+    hub.files = {path.name: path.read_bytes() for path in sharded.iterdir()}
+    hub.files |= {"tokenizer.json": b"{} ", "tokenizer_config.json": b"{}"}
+    needed = set(hub.files)
+    spare = ["consolidated.safetensors", "pytorch_model.bin", "onnx/config.json", "modeling.py"]
+    hub.files |= {name: name.encode() for name in spare}
+    return needed
+
+
+def test_only_needed_files_are_fetched_and_weights_last(hub, published):
+    checkpoint = open_checkpoint("a/b")
+    assert hub.downloaded == {name for name in published if not name.endswith(".safetensors")}
+    checkpoint.weights()
+    assert hub.downloaded == published
+
+
+def test_a_downloaded_model_never_asks_the_hub(hub, published):
+    load("a/b")
+    hub.requests = 0
+    load("a/b")
+    open_checkpoint("a/b", revision=COMMIT).weights()
+    assert hub.requests == 0
+
+
+def test_an_interrupted_download_is_finished(hub, published):
+    shard = load("a/b").folder / "model-00002-of-00003.safetensors"
+    shard.resolve().unlink()
+    hub.downloaded.clear()
+    load("a/b")
+    assert hub.downloaded == {shard.name}
+
+
+def test_dummy_weights_are_not_downloaded_and_survive_an_outage(hub, published):
+    open_checkpoint("a/b", load_format="dummy").weights()
+    assert not any(name.endswith(".safetensors") for name in hub.downloaded)
+    hub.failure = (400, "Down")
+    assert open_checkpoint("a/b", load_format="dummy").config.layers == 2
+
+
+@pytest.mark.parametrize(
+    ("failure", "cause"),
+    [
+        ((404, "RepoNotFound"), "no such folder, file or model"),
+        ((404, "RevisionNotFound"), "no revision 'main'"),
+        ((403, "GatedRepo"), "set HF_TOKEN"),
+        ((400, "Down"), "downloading it failed"),
+    ],
+)
+def test_refusals_by_the_hub(hub, failure, cause):
+    hub.failure = failure
+    assert_refused("a/b", "a/b: ", cause)
+
+
+def test_a_gguf_file_by_its_type(hub, tiny_model, tmp_path):
+    root = tmp_path / "files"
+    (root / "Q4_0").mkdir(parents=True)
+    write_gguf(tiny_model("llama"), root / "tiny.q8_0.gguf", "Q8_0")
+    write_gguf(tiny_model("llama"), root / "Q4_0/tiny-Q4_0.gguf", "Q4_0", part_tensors=12)
+    hub.files = {str(path.relative_to(root)): path.read_bytes() for path in root.rglob("*.gguf")}
+    hub.files |= {name: name.encode() for name in ("mmproj-F16.gguf", "tiny-BF16.gguf")}
+
+    load("a/b:Q8_0")
+    assert hub.downloaded == {"tiny.q8_0.gguf"}
+    hub.downloaded.clear()
+    load("a/b:q4_0")
+    assert hub.downloaded == {f"Q4_0/tiny-Q4_0-0000{part}-of-00002.gguf" for part in (1, 2)}
+    hub.requests = 0
+    for tag in ("Q8_0", "Q4_0", "tiny.q8_0.gguf"):
+        load(f"a/b:{tag}")
+    assert hub.requests == 0
+
+    assert_refused("a/b:F16", "no GGUF file matches 'F16'", "BF16", "Q4_0")
+    assert_refused("a/b", "a/b:Q4_K_M")
