@@ -158,6 +158,8 @@ NB_MODULE(_native, m) {
   m.def("head_page_bytes", [](int head_dim) {
     return 2 * key_halves(in_range("the head size", head_dim, 2, kMaxHeadDim)) * sizeof(uint16_t);
   });
+  m.attr("SANITIZED") = kSanitized;
+  m.attr("MAX_HEAD_DIM") = kMaxHeadDim;
   m.attr("MAX_THREADS") = kMaxThreads;
   m.attr("MAX_EXTENT") = kMaxExtent;
   bind_storage(m);

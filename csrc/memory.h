@@ -12,16 +12,22 @@
 
 namespace tandem {
 
+#ifdef TANDEM_SANITIZE
+constexpr bool kSanitized = true;
+#else
+constexpr bool kSanitized = false;
+#endif
+
 using Memory = std::shared_ptr<uint8_t>;
 
 // Huge pages spare a stream of weights or keys most of its address translations.
 inline Memory reserve(size_t bytes, [[maybe_unused]] bool huge_pages = false) {
   bytes = std::max<size_t>(bytes, 1);
-#ifdef TANDEM_SANITIZE  // AddressSanitizer guards the ends of heap blocks only.
-  void* block = nullptr;
-  if (posix_memalign(&block, 64, bytes)) throw std::bad_alloc();
-  return Memory((uint8_t*)std::memset(block, 0, bytes), std::free);
-#else
+  if (kSanitized) {  // AddressSanitizer guards the ends of heap blocks only.
+    void* block = nullptr;
+    if (posix_memalign(&block, 64, bytes)) throw std::bad_alloc();
+    return Memory((uint8_t*)std::memset(block, 0, bytes), std::free);
+  }
   const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
   void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, -1, 0);
   if (start == MAP_FAILED) throw std::bad_alloc();
@@ -29,16 +35,13 @@ inline Memory reserve(size_t bytes, [[maybe_unused]] bool huge_pages = false) {
   if (huge_pages) madvise(start, bytes, MADV_HUGEPAGE);
 #endif
   return Memory((uint8_t*)start, [bytes](uint8_t* p) { munmap(p, bytes); });
-#endif
 }
 
 // Lays matrices end to end, so that small ones share huge pages too.
 class Arena {
  public:
   Memory take(size_t bytes) {
-#ifdef TANDEM_SANITIZE
-    return reserve(bytes);
-#endif
+    if (kSanitized) return reserve(bytes);
     bytes = (bytes + 127) / 128 * 128;
     if (bytes > size_ - used_) {
       const size_t size = std::max(bytes, kChunkBytes);

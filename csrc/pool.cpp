@@ -108,6 +108,9 @@ class Pool {
     sigfillset(&all);
     for (int fault : {SIGSEGV, SIGBUS, SIGILL, SIGFPE}) sigdelset(&all, fault);
     pthread_sigmask(SIG_BLOCK, &all, nullptr);
+#ifdef __linux__
+    pthread_setname_np(pthread_self(), "tandem-cpu");
+#endif
     Share& share = shares_[self];
     for (;;) {
       if (spin_until([&] { return share.has_tasks(); })) {

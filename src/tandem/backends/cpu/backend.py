@@ -30,13 +30,17 @@ class CpuBackend(CpuOps):
                 f"the CPU backend has no kv_cache_dtype {options.kv_cache_dtype!r}: "
                 "use auto or float16"
             )
+        for name, value, most in (
+            ("max_num_seqs", limits.rows, 2**16),
+            ("max_num_batched_tokens", limits.step_tokens, 2**20),
+            ("max_model_len", limits.context, native.MAX_EXTENT),
+            ("the model's head size", config.head_dim, native.MAX_HEAD_DIM),
+        ):
+            if value > most:
+                raise OptionError(f"{name} is {value}, but the CPU backend allows at most {most}")
         super().__init__(config, limits, options)
-        try:
-            self.rows = native.Rows(limits.rows, limits.context, config.vocab_size)
-            head_bytes = native.head_page_bytes(config.head_dim)
-        except ValueError as error:
-            raise OptionError(f"the CPU backend cannot run this: {error}") from None
-        self.page_bytes = config.layers * config.kv_heads * head_bytes
+        self.rows = native.Rows(limits.rows, limits.context, config.vocab_size)
+        self.page_bytes = config.layers * config.kv_heads * native.head_page_bytes(config.head_dim)
 
     def kv_budget(self) -> int:
         # The prefix cache fills whatever it is given in the end, and the machine has other uses.

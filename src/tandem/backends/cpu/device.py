@@ -30,8 +30,5 @@ def instruction_set() -> str:
 
 
 def open_device(threads: int | None) -> Any:
-    if threads is None:
-        threads = min(host.usable_cores(), native.MAX_THREADS)
-    if not 1 <= threads <= native.MAX_THREADS:
-        raise OptionError(f"threads is {threads}, but must be from 1 to {native.MAX_THREADS}")
+    threads = min(threads or host.usable_cores(), native.MAX_THREADS)
     return native.Device(instruction_set(), threads)

@@ -1,0 +1,171 @@
+"""The native code refuses every wrong shape and index, and works as before afterwards."""
+
+import numpy as np
+import pytest
+
+from tandem.backends.backend import Batch, Picks
+from tandem.backends.cpu.device import native
+from tandem.messages import Sampling
+from tandem.scheduling.plan import Joined, PageRun
+from tests.backends.cpu.builders import (
+    NOTHING,
+    RandomWeights,
+    Runner,
+    buffer_of,
+    ints,
+    pack,
+    random_tensor,
+    run_on_rows,
+)
+
+CPU = native.Device("plain", 2)
+BIG = 2**31 - 1
+
+
+def join(runner, row=1, token_ids=(1,), **sampling):
+    runner.backend.write_rows([Joined(row, token_ids, 1, Sampling(**sampling))], [])
+
+
+def set_pages(runner, row, first, pages):
+    runner.backend.write_rows([], [PageRun(row, first, pages)])
+
+
+def forward_on_page(runner, page):
+    join(runner)
+    set_pages(runner, 1, 0, [page])
+    runner.forward((1, 0, 1))
+
+
+def sample(runner, index=19, row=0, position=19, masks=None, top=None):
+    return runner.program.sample(Picks(ints(index), ints(row), ints(position)), masks or {}, top)()
+
+
+STEPS = {
+    "a row is -1": lambda r: join(r, row=-1),
+    "a row is 8": lambda r: r.forward((8, 0, 1)),
+    "a token id is 203": lambda r: join(r, token_ids=[203]),
+    "a token id is -1": lambda r: join(r, token_ids=[-1]),
+    "a row's length is 1026": lambda r: join(r, token_ids=[1] * 1026),
+    "a biased token id is 203": lambda r: join(r, logit_bias={203: 1.0}),
+    "first entry is -1": lambda r: set_pages(r, 0, -1, [0]),
+    "a page table's length is 65": lambda r: set_pages(r, 0, 64, [0]),
+    "a page table's length is 0": lambda r: (join(r), r.forward((1, 0, 1))),
+    "a page is 512": lambda r: forward_on_page(r, 512),
+    "a page is -7": lambda r: forward_on_page(r, -7),
+    "a page is -1": lambda r: (join(r), set_pages(r, 1, 2, [5]), r.forward((1, 0, 1))),
+    "start is -1": lambda r: r.forward((0, -1, 1)),
+    "start is 20": lambda r: r.forward((0, 20, 1)),
+    "a run's length is 0": lambda r: r.forward((0, 0, 0)),
+    f"a run's length is {BIG}": lambda r: r.forward((0, 5, BIG)),
+    "row 0 is given twice": lambda r: r.forward((0, 0, 1), (0, 1, 1)),
+    "token count is 65": lambda r: (r.join(1, [1] * 65), r.forward((1, 0, 65))),
+    "number of starts": lambda r: r.program.forward(Batch(ints(0), ints(), ints(1))),
+    "number of counts": lambda r: r.program.forward(Batch(ints(0), ints(0), ints(1, 1))),
+    "a pick is 20": lambda r: sample(r, index=20),
+    "a pick is -1": lambda r: sample(r, index=-1),
+    "a row is 9": lambda r: sample(r, row=9),
+    "position is 20": lambda r: sample(r, position=20),
+    "position is -1": lambda r: sample(r, position=-1),
+    "position is 19": lambda r: r.program.score(Picks(ints(19), ints(0), ints(19)), 1),
+    "number of picks is 9": lambda r: r.program.logits(Picks(*[ints(*[0] * 9)] * 3)),
+    "number of positions": lambda r: r.program.score(Picks(ints(0), ints(0), ints()), 1),
+    "a masked pick is 1": lambda r: sample(r, masks={1: ints(*[-1] * 7)}),
+    "a mask's length is 6": lambda r: sample(r, masks={0: ints(*[-1] * 6)}),
+    "a mask is empty": lambda r: sample(r, masks={0: ints()}),
+    "top logprobs is -1": lambda r: sample(r, top=-1),
+}
+
+
+@pytest.mark.parametrize("cause", STEPS)
+def test_bad_steps(cause):
+    runner = Runner(RandomWeights("Q8_0"), step_tokens=64)
+    runner.join(0, list(range(20)))
+    expected = runner.last_logits((0, 0, 20))
+    with pytest.raises(ValueError, match=cause):
+        STEPS[cause](runner)
+    np.testing.assert_array_equal(runner.last_logits((0, 0, 20)), expected)
+
+
+def matrix(stored="F16", packed="F16", outputs=2, inputs=32, size=128, bias=NOTHING):
+    return native.Matrix(CPU, stored, packed, outputs, inputs, np.zeros(size, np.uint8), bias)
+
+
+def cache(pages=1, heads=2, kv_heads=1, head_dim=4):
+    return native.KvCache(CPU, pages, 1, heads, kv_heads, head_dim, [1.0, 1.0], 1)
+
+
+def multiply(program, inputs=32, outputs=2, gate=None):
+    product = native.Product(matrix(), gate, native.Buffer(1, outputs))
+    program.multiply(native.Buffer(1, inputs), [product], add=False)
+
+
+def attend(program, layer=0, window=1, widths=(8, 4, 4, 8), norm=NOTHING):
+    *qkv, out = (native.Buffer(1, width) for width in widths)
+    program.attend(cache(), layer, window, *qkv, norm, norm, 0, out)
+
+
+def multiply_in_place(program):
+    x, square = native.Buffer(1, 8), pack(CPU, random_tensor("F32", 8, 8))
+    program.multiply(x, [native.Product(square, None, x)], add=False)
+
+
+def embed_from_a_short_table(program):
+    program.embed(matrix(), native.Buffer(1, 32))
+    program.run_batch(native.Rows(1, 1, 3), ints(), ints(), ints())
+
+
+THREE = np.ones(3, np.float32)
+SHAPES = {
+    "no instruction set sse": lambda p: native.Device("sse", 1),
+    "thread count is 0": lambda p: native.Device("plain", 0),
+    "width is -1": lambda p: native.Buffer(1, -1),
+    f"row count is {BIG}": lambda p: native.Buffer(BIG, 1),
+    "type Q9_9": lambda p: matrix(stored="Q9_9"),
+    "cannot be converted to Q4_K": lambda p: matrix(packed="Q4_K"),
+    "size in bytes is 127": lambda p: matrix(size=127),
+    "output count is 0": lambda p: matrix(outputs=0, size=0),
+    f"input count is {BIG}": lambda p: matrix(inputs=BIG),
+    "not whole blocks of Q4_K": lambda p: matrix("Q4_K", "Q4_K"),
+    "bias's length is 3": lambda p: matrix(bias=THREE),
+    "page count is 0": lambda p: cache(pages=0),
+    "3 heads cannot share 2": lambda p: cache(heads=3, kv_heads=2),
+    "head size is 5": lambda p: cache(head_dim=5),
+    "input width is 31": lambda p: multiply(p, inputs=31),
+    "output width is 3": lambda p: multiply(p, outputs=3),
+    "output width is 2, not 1": lambda p: multiply(p, gate=matrix(outputs=1, size=64)),
+    "overwrite its input": multiply_in_place,
+    "embedding's width": lambda p: p.embed(matrix(), native.Buffer(1, 31)),
+    "vocabulary is 3": embed_from_a_short_table,
+    "a norm's length": lambda p: p.normalise(native.Buffer(1, 4), THREE, 0, native.Buffer(1, 4)),
+    "norm's output": lambda p: p.normalise(native.Buffer(1, 3), THREE, 0, native.Buffer(1, 2)),
+    "picked rows' width": lambda p: p.pick(native.Buffer(1, 4), native.Buffer(1, 3)),
+    "a layer is 1": lambda p: attend(p, layer=1),
+    "a window is 0": lambda p: attend(p, window=0),
+    "queries' width": lambda p: attend(p, widths=(4, 4, 4, 8)),
+    "keys' width": lambda p: attend(p, widths=(8, 2, 4, 8)),
+    "values' width": lambda p: attend(p, widths=(8, 4, 2, 8)),
+    "attention's output": lambda p: attend(p, widths=(8, 4, 4, 4)),
+    "head norm's length": lambda p: attend(p, norm=THREE),
+    "one cache": lambda p: (attend(p), attend(p)),
+    "runs on a batch": lambda p: (attend(p), run_on_rows(p, 1)),
+}
+
+
+@pytest.mark.parametrize("cause", SHAPES)
+def test_bad_shapes(cause):
+    with pytest.raises(ValueError, match=cause):
+        SHAPES[cause](native.Program(CPU))
+
+
+@pytest.mark.parametrize("logit", [np.nan, np.inf, -np.inf, 3e38, 0])
+@pytest.mark.parametrize("number", [np.nan, np.inf, -1, 1e-45, 0.5, 1e38])
+def test_any_logits_and_settings_give_a_token_in_range(cpu, logit, number):
+    rows = native.Rows(2, 4, 70)
+    rows.join(0, ints(1), 0, native.Sampling(number, 3, 0.5, 0, 1, 0, 0, [], (1, 2)))
+    rows.join(1, ints(1), 0, native.Sampling(1, 0, *[number] * 5, [(2, number)], (1, 2)))
+    for share in (70, 35):
+        logits = np.tile(np.linspace(-3, 3, 70, dtype=np.float32), (2, 1))
+        logits[:, :share] = logit
+        arguments = cpu, rows, buffer_of(logits), 65, ints(0, 1), ints(0, 0)
+        for token_ids in (native.sample(*arguments, []), native.score(*arguments, 70)[2]):
+            assert 0 <= token_ids.min() <= token_ids.max() < 65

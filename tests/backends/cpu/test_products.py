@@ -1,0 +1,153 @@
+"""Packing and products, against NumPy and the gguf package's decoders."""
+
+import gguf
+import numpy as np
+import pytest
+
+from tandem.backends.cpu.device import native
+from tests.backends.cpu.builders import (
+    FLOATS,
+    TYPES,
+    ArrayTensor,
+    block_inputs,
+    buffer_of,
+    ints,
+    multiply,
+    pack,
+    random_tensor,
+    run_on_rows,
+)
+
+SAMPLING = native.Sampling(0, 0, 1, 0, 1, 0, 0, [], (0, 0))
+
+
+def awkward_width(dtype):
+    """Past one slice of the float kernel and one group of 8 blocks, and no multiple of either."""
+    return {1: 301, 32: 352, 256: 512}[block_inputs(dtype)]
+
+
+def activations(rows, width, seed=1):
+    return np.random.default_rng(seed).standard_normal((rows, width), np.float32)
+
+
+def exactly_representable(rows, width):
+    """Neither rounding to bfloat16 nor to int8 blocks changes these."""
+    rng = np.random.default_rng(2)
+    x = rng.integers(-127, 128, (rows, width)).astype(np.float32)
+    x[:, ::32] = 127
+    scales = 2.0 ** rng.integers(-9, -5, (rows, width // 32 + 1))
+    return x * scales.repeat(32, axis=1)[:, :width].astype(np.float32)
+
+
+def unpack(cpu, matrix, inputs):
+    rows, out = (
+        native.Rows(1, matrix.outputs, matrix.outputs),
+        native.Buffer(matrix.outputs, inputs),
+    )
+    rows.join(0, np.arange(matrix.outputs, dtype=np.int32), 1, SAMPLING)
+    program = native.Program(cpu)
+    program.embed(matrix, out)
+    program.run_batch(rows, ints(0), ints(0), ints(matrix.outputs))
+    return out.array()
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+def test_packing_keeps_every_weight(cpu, dtype):
+    tensor = random_tensor(dtype, 77, awkward_width(dtype))
+    unpacked = unpack(cpu, pack(cpu, tensor), tensor.shape[1])
+    tolerance = 0 if dtype in FLOATS else 1e-7
+    np.testing.assert_allclose(unpacked, tensor.floats().astype(np.float32), 0, tolerance)
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+def test_packing_adds_at_most_three_percent(dtype):
+    tensor = random_tensor(dtype, 64, 512)
+    assert pack(native.Device("plain", 1), tensor).bytes <= 1.03 * tensor.values.nbytes
+
+
+@pytest.mark.parametrize("rows", [1, 2, 5, 17, 150])
+@pytest.mark.parametrize("dtype", TYPES)
+def test_product_with_bias(cpu, dtype, rows):
+    tensor = random_tensor(dtype, 77, awkward_width(dtype))
+    x, bias = exactly_representable(rows, tensor.shape[1]), activations(1, 77)[0]
+    expected = x @ tensor.floats().astype(np.float64).T + bias
+    np.testing.assert_allclose(multiply(cpu, x, pack(cpu, tensor, bias)), expected, 0, 2e-5)
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+def test_rounding_of_activations_is_small(cpu, instruction_set, dtype):
+    tensor, x = random_tensor(dtype, 64, 512), activations(9, 512)
+    expected = x @ tensor.floats().astype(np.float64).T
+    error = (multiply(cpu, x, pack(cpu, tensor)) - expected).std() / expected.std()
+    rounds_to_bf16 = (dtype, instruction_set) == ("BF16", "amx")
+    assert error < (7e-3 if dtype not in FLOATS else 2e-3 if rounds_to_bf16 else 1e-6)
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+def test_a_row_has_the_same_bits_in_any_batch(cpu, dtype):
+    tensor = random_tensor(dtype, 40, awkward_width(dtype))
+    matrix, x = pack(cpu, tensor), activations(270, tensor.shape[1])
+    together = multiply(cpu, x, matrix)
+    for rows in [*range(1, 35), 47, 128, 129]:
+        np.testing.assert_array_equal(multiply(cpu, x[-rows:], matrix), together[-rows:])
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("byte", [0x7F, 0x80, 0xFF])
+@pytest.mark.parametrize("dtype", ["Q8_0", "Q4_0", "Q5_0", "Q6_K"])
+def test_extreme_integers_do_not_saturate(cpu, dtype, byte, sign):
+    tensor = random_tensor(dtype, 32, 256)
+    blocks = tensor.values.reshape(32 * 256 // block_inputs(dtype), -1)
+    blocks[:, slice(0, 192) if dtype == "Q6_K" else slice(2, None)] = byte
+    x = np.full((20, 256), sign, np.float32)
+    np.testing.assert_allclose(multiply(cpu, x, pack(cpu, tensor)), x @ tensor.floats().T, 0, 1e-4)
+
+
+@pytest.mark.parametrize(("gate_type", "up_type"), [("F16", "F16"), ("Q4_K", "BF16")])
+def test_swiglu_added_to_a_residual(cpu, gate_type, up_type):
+    gate, up = random_tensor(gate_type, 50, 256, 1), random_tensor(up_type, 50, 256, 2)
+    x, residual = exactly_representable(7, 256), activations(7, 50)
+    x[0] *= 256  # Far enough for the exponential to overflow.
+    g, u = (x @ tensor.floats().astype(np.float64).T for tensor in (gate, up))
+    expected = residual + g * (1 + np.tanh(g / 2)) / 2 * u
+    got = multiply(cpu, x, pack(cpu, up), pack(cpu, gate), onto=residual)
+    np.testing.assert_allclose(got, expected, 2e-4, 1e-5)
+
+
+@pytest.mark.parametrize("stored", FLOATS)
+@pytest.mark.parametrize("packed", ["Q8_0", "Q4_0"])
+def test_quantizing_at_load_equals_the_gguf_package(stored, packed):
+    cpu, kind = native.Device("plain", 2), gguf.GGMLQuantizationType[packed]
+    tensor = random_tensor(stored, 40, 100)
+    tensor.values[3] = 0
+    padded = np.pad(tensor.values.astype(np.float32), [(0, 0), (0, 28)])
+    expected = gguf.dequantize(gguf.quantize(padded, kind), kind)[:, :100]
+    np.testing.assert_array_equal(unpack(cpu, pack(cpu, tensor, packed=packed), 100), expected)
+
+
+@pytest.mark.parametrize("dtype", ["F16", "BF16"])
+def test_every_16_bit_value_widens_exactly(cpu, dtype):
+    values = np.arange(2**16, dtype=np.uint16).view(FLOATS[dtype]).reshape(256, 256)
+    unpacked = unpack(cpu, pack(cpu, ArrayTensor(values, dtype, values.shape)), 256)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(unpacked, values.astype(np.float32))
+
+
+@pytest.mark.parametrize("dtype", ["BF16", "Q8_0"])
+def test_a_row_of_nan_or_zeros_harms_no_other(cpu, dtype):
+    matrix, x = pack(cpu, random_tensor(dtype, 32, 64)), activations(20, 64)
+    clean = multiply(cpu, x, matrix)
+    x[1], x[2], x[3] = np.nan, np.finfo(np.float32).max, 0
+    dirty = multiply(cpu, x, matrix)
+    np.testing.assert_array_equal(np.delete(dirty, [1, 2, 3], 0), np.delete(clean, [1, 2, 3], 0))
+    assert not dirty[3].any()
+
+
+@pytest.mark.parametrize("width", [1, 30, 64, 961])
+def test_rms_norm(cpu, width):
+    x, weight, out = activations(6, width), activations(1, width, 3)[0], native.Buffer(6, width)
+    program = native.Program(cpu)
+    program.normalise(buffer_of(x), weight, 1e-2, out)
+    run_on_rows(program, 6)
+    expected = x / np.sqrt(np.mean(x * x, axis=1, keepdims=True) + 1e-2) * weight
+    np.testing.assert_allclose(out.array(), expected, 1e-5)
