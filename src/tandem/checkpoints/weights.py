@@ -84,7 +84,8 @@ def _look_alike(a: MappedTensor, b: MappedTensor) -> bool:
     piece, byte = 1 << 24, np.dtype(np.uint8)
     for start in range(0, a.size, piece):
         size = min(piece, a.size - start)
-        same = np.array_equal(*(t.file.array(t.offset + start, size, byte) for t in (a, b)))
+        left, right = (t.file.array(t.offset + start, size, byte) for t in (a, b))
+        same = np.array_equal(left, right)
         b.file.release(b.offset + start, size)
         if not same:
             return False
