@@ -59,6 +59,10 @@ class Tensor(ABC):
         """The values as bfloat16, float16 or float32, decoded if they are quantized."""
         return self.read()
 
+    def row_scales(self) -> np.ndarray | None:
+        """For "F8_E4M3": float32 [outputs], by which each row of `read` is multiplied."""
+        return None
+
     def release(self) -> None:  # noqa: B027
         """Gives the memory behind `read` back to the system, once a backend has its own copy."""
 
