@@ -4,13 +4,18 @@
 // input after another. Vectors run across outputs, so each output sums its inputs in order: one
 // kernel serves any number of rows and gives the same bits in any batch.
 //
-//   F32, F16   [input][32]
-//   BF16       [input / 2][32][2]: a shift or a mask widens either half, and AMX reads it as it is
-//   quantized  a block per 32 inputs: its scales, then `bits` planes of [32][4] bytes. K-quants put
-//              a header of two float16 [32] factors, for scales and minima, before every 8 blocks
+// A panel is a sequence of pieces:
+//
+//   F32, F16   [2 inputs][32]
+//   BF16       [32][2 inputs], so that a shift or a mask widens either. For AMX, 16 of these
+//   quantized  a block of 32 inputs: its scales, then `bits` planes of [32][4] bytes. K-quants also
+//              have, stored apart, two float16 [32] factors for every 8 blocks
+//
+// A matrix's pieces are dealt in turn to four regions of memory. A core then reads four streams at
+// once, for which the hardware prefetches half as fast again as for one.
 //
 // Four consecutive inputs are a quad. At 8 bits, plane i holds quad i. Below that, plane i < 4 has
-// the low four bits of quad i and, above them, of quad i + 4. The remaining planes hold the fifth
+// the low four bits of quad 2i and, above them, of quad 2i + 1. The remaining planes hold the fifth
 // (and sixth) bits of quad after quad, from the lowest bit of each byte up.
 #pragma once
 
@@ -27,6 +32,7 @@ constexpr int kPanel = 32;
 constexpr int kBlock = 32;
 constexpr int kSuperBlocks = 8;
 constexpr int kPlaneBytes = 4 * kPanel;
+constexpr int kStreams = 4;
 constexpr int kPage = 16;
 
 TANDEM_INLINE constexpr int ceil_div(int n, int unit) { return (n + unit - 1) / unit; }
@@ -39,8 +45,8 @@ enum class Scales {
   None,
   Half,         // a float16 scale
   HalfWithMin,  // a float16 scale, then a float16 minimum
-  ByteWithMin,  // an int8 scale, then an int8 minimum, each times its factor in the header
-  BytePair,     // an int8 scale for each 16 inputs, times the header's first factor
+  ByteWithMin,  // an int8 scale, then an int8 minimum, each times its factor
+  BytePair,     // an int8 scale for each 16 inputs, times the first factor
 };
 
 struct Format {
@@ -51,17 +57,11 @@ struct Format {
   int file_inputs, file_bytes;  // of one block, as checkpoints store it
 
   TANDEM_INLINE constexpr bool quantized() const { return scales != Scales::None; }
-  TANDEM_INLINE constexpr int header_bytes() const { return file_inputs > kBlock ? 4 * kPanel : 0; }
+  TANDEM_INLINE constexpr bool has_factors() const { return file_inputs > kBlock; }
   TANDEM_INLINE constexpr int scale_bytes() const {
     return !quantized() ? 0 : (scales == Scales::HalfWithMin ? 4 : 2) * kPanel;
   }
   TANDEM_INLINE constexpr int block_bytes() const { return scale_bytes() + bits * kPlaneBytes; }
-  TANDEM_INLINE constexpr size_t header_offset(size_t block) const {
-    return block / kSuperBlocks * (header_bytes() + kSuperBlocks * block_bytes());
-  }
-  TANDEM_INLINE constexpr size_t block_offset(size_t block) const {
-    return (block / kSuperBlocks + 1) * header_bytes() + block * block_bytes();
-  }
 };
 
 constexpr Format kFormats[] = {
@@ -86,6 +86,24 @@ TANDEM_INLINE void with_type(Type type, Body&& body) {
   if (type == Type(Index)) return body.template operator()<Type(Index)>();
   if constexpr (Index + 1 < sizeof kFormats / sizeof(Format)) with_type<Index + 1>(type, body);
 }
+
+struct Panel {
+  Type type;
+  int depth;  // inputs, padded to whole blocks
+  uint8_t* streams;
+  size_t stream_bytes, first_piece;
+  uint16_t* factors;
+  const float* bias;  // 32 values
+
+  // Counting on past the last piece leads into the next panel.
+  TANDEM_INLINE size_t offset(size_t piece, size_t piece_bytes) const {
+    piece += first_piece;
+    return piece % kStreams * stream_bytes + piece / kStreams * piece_bytes;
+  }
+  TANDEM_INLINE uint16_t* factors_of(size_t block) const {
+    return factors + block / kSuperBlocks * 2 * kPanel;
+  }
+};
 
 // 32 activations of one row, as quantized weights read them.
 struct InputBlock {

@@ -11,15 +11,6 @@ constexpr int kMaxQueries = 48;
 // Attention cuts the context at multiples of this, whatever the batch, and merges in order.
 constexpr int kSpan = 128;
 
-enum class InputForm { Floats, Blocks, Bfloats };
-
-struct Panel {
-  Type type;
-  int depth;  // inputs, padded to whole blocks
-  const uint8_t* data;
-  const float* bias;  // 32 values
-};
-
 // Rows of activations. Only the forms that the weights need are filled in.
 struct Inputs {
   int rows;
@@ -46,7 +37,7 @@ struct Span {
 TANDEM_INLINE constexpr int partial_floats(int head_dim) { return round_up(head_dim, kPanel) + 16; }
 
 struct Kernels {
-  InputForm bf16_form;
+  bool bf16_tiles;  // BF16 weights come in pieces of a whole block, and read `bfloats`
 
   // out[rows][32] = panel(x), or silu(gate(x)) * panel(x); added to `out` if `add`.
   void (*product)(const Panel& panel, const Panel* gate, const Inputs& x, float* out, size_t stride,

@@ -68,13 +68,13 @@ Block read_block(const uint8_t* row, int index) {
 }
 
 template <Type T>
-void write_block(const Block& block, uint8_t* panel, int index, int output) {
+void write_block(const Block& block, const Panel& panel, int index, int output) {
   constexpr Format kFormat = format_of(T);
-  uint8_t* start = panel + kFormat.block_offset(index);
-  uint8_t* halves = kFormat.header_bytes() ? panel + kFormat.header_offset(index) : start;
+  uint8_t* start = panel.streams + panel.offset(index, kFormat.block_bytes());
+  uint16_t* halves = kFormat.has_factors() ? panel.factors_of(index) : (uint16_t*)start;
   for (int i = 0; i < (kFormat.scales == Scales::Half ? 1 : 2); i++) {
-    ((uint16_t*)halves)[i * kPanel + output] = block.halves[i];
-    if (kFormat.header_bytes()) start[i * kPanel + output] = block.bytes[i];
+    halves[i * kPanel + output] = block.halves[i];
+    if (kFormat.has_factors()) start[i * kPanel + output] = block.bytes[i];
   }
   uint32_t planes[kFormat.bits] = {};
 #pragma GCC unroll 8
@@ -82,7 +82,7 @@ void write_block(const Block& block, uint8_t* panel, int index, int output) {
     if constexpr (kFormat.bits == 8) {
       planes[q] = block.quads[q];
     } else {
-      planes[q % 4] |= (block.quads[q] & kEachByte * 15) << q / 4 * 4;
+      planes[q / 2] |= (block.quads[q] & kEachByte * 15) << q % 2 * 4;
       if constexpr (kFormat.bits > 4) {
         const int bit = q * (kFormat.bits - 4);
         planes[4 + bit / 8] |= (block.quads[q] >> 4 & kEachByte * 3) << bit % 8;
@@ -125,41 +125,40 @@ Block quantize(Type stored, const uint8_t* row, int index, int inputs) {
   return block;
 }
 
-// Transposes `outputs` rows into [word][32], a cache line of each row at a time.
-template <class Word>
-void interleave(const uint8_t* rows, size_t row_bytes, int outputs, uint8_t* panel) {
-  constexpr size_t kLine = 64 / sizeof(Word);
-  const size_t words = row_bytes / sizeof(Word);
-  for (size_t first = 0; first <= words; first += kLine) {
-    for (int output = 0; output < outputs; output++) {
-      const uint8_t* from = rows + output * row_bytes + first * sizeof(Word);
-      Word* to = (Word*)panel + first * kPanel + output;
-      if (first + kLine <= words) {
-        for (size_t i = 0; i < kLine; i++) to[i * kPanel] = read<Word>(from + i * sizeof(Word));
-      } else {
-        const size_t rest = row_bytes - first * sizeof(Word);
-        for (size_t i = 0; i < rest; i += sizeof(Word))
-          std::memcpy(to + i / sizeof(Word) * kPanel, from + i, std::min(sizeof(Word), rest - i));
-      }
-    }
+// Deals one output's weights for block `index` of the inputs to their pieces.
+template <Type T, int PairsPerPiece>
+void write_floats(const uint8_t* row, int inputs, const Panel& panel, int index, int output) {
+  using Word = std::conditional_t<T == Type::F16, uint16_t, uint32_t>;
+  constexpr int kBytes = format_of(T).file_bytes, kWords = 2 * kBytes / sizeof(Word);
+  constexpr size_t kPairBytes = 2 * kPanel * kBytes;
+  const uint8_t* from = row + size_t(index) * kBlock * kBytes;
+  uint8_t padded[kBlock * kBytes];
+  if (const int rest = inputs - index * kBlock; rest < kBlock)
+    from = (uint8_t*)std::memcpy(std::memset(padded, 0, sizeof padded), from, rest * kBytes);
+  uint8_t* const start = panel.streams + panel.offset(index * (kBlock / 2 / PairsPerPiece), PairsPerPiece * kPairBytes);
+  const size_t gap = panel.stream_bytes;
+#pragma GCC unroll 16
+  for (int pair = 0; pair < kBlock / 2; pair++) {
+    uint8_t* to = start + (PairsPerPiece > 1 ? pair * kPairBytes : pair % kStreams * gap + pair / kStreams * kPairBytes);
+    for (int i = 0; i < kWords; i++)
+      ((Word*)to)[i * kPanel + output] = read<Word>(from + (pair * kWords + i) * sizeof(Word));
   }
 }
 
 template <Type T>
-void pack_panel(Type stored, const uint8_t* rows, size_t row_bytes, int outputs, int inputs,
-                uint8_t* panel) {
-  if constexpr (format_of(T).quantized()) {
-    for (int index = 0; index < ceil_div(inputs, kBlock); index++) {
-      for (int output = 0; output < outputs; output++) {
-        const uint8_t* row = rows + output * row_bytes;
-        write_block<T>(
-            stored == T ? read_block<T>(row, index) : quantize<T>(stored, row, index, inputs),
-            panel, index, output);
+void pack_panel(const Matrix& matrix, Type stored, const uint8_t* rows, size_t row_bytes, int outputs, const Panel panel) {
+  const int inputs = matrix.inputs;
+  for (int index = 0; index < panel.depth / kBlock; index++) {
+    for (int output = 0; output < outputs; output++) {
+      const uint8_t* row = rows + output * row_bytes;
+      if constexpr (format_of(T).quantized()) {
+        write_block<T>(stored == T ? read_block<T>(row, index) : quantize<T>(stored, row, index, inputs), panel, index, output);
+      } else if (T == Type::BF16 && matrix.tiled) {
+        write_floats<T, kBlock / 2>(row, inputs, panel, index, output);
+      } else {
+        write_floats<T, 1>(row, inputs, panel, index, output);
       }
     }
-  } else {
-    interleave<std::conditional_t<T == Type::F16, uint16_t, uint32_t>>(rows, row_bytes, outputs,
-                                                                       panel);
   }
 }
 
@@ -176,6 +175,7 @@ Matrix::Matrix(Device& device, Type stored, Type packed, int outputs, int inputs
     : type(packed),
       outputs(in_range("a matrix's output count", outputs, 1, kMaxExtent)),
       inputs(in_range("a matrix's input count", inputs, 1, kMaxExtent)),
+      tiled(packed == Type::BF16 && device.kernels.bf16_tiles),
       has_bias_(!bias.empty()) {
   const Format from = format_of(stored), to = format_of(packed);
   require(stored == packed || (!from.quantized() && (packed == Type::Q8_0 || packed == Type::Q4_0)),
@@ -186,15 +186,21 @@ Matrix::Matrix(Device& device, Type stored, Type packed, int outputs, int inputs
   require_equal("a matrix's size in bytes", data.size(), outputs * row_bytes);
   if (has_bias_) require_equal("a bias's length", bias.size(), outputs);
 
-  panel_bytes_ = to.block_offset(ceil_div(inputs, kBlock) - 1) + to.block_bytes();
-  memory_ = device.arena.take(bytes());
+  const int blocks = ceil_div(inputs, kBlock), pieces_per_block = to.quantized() || tiled ? 1 : kBlock / 2;
+  pieces_ = blocks * pieces_per_block;
+  piece_bytes_ = to.block_bytes() / pieces_per_block;
+  factor_halves_ = to.has_factors() ? blocks / kSuperBlocks * 2 * kPanel : 0;
+  // Streams start a quarter of a page apart, so that they never compete for a cache set.
+  stream_bytes_ = (panels() * pieces_ + kStreams - 1) / kStreams * piece_bytes_;
+  stream_bytes_ += (4096 / kStreams - stream_bytes_) % 4096;
+  streams_ = device.arena.take(kStreams * stream_bytes_);
+  factors_ = device.arena.take(panels() * factor_halves_ * sizeof(uint16_t));
   bias_ = device.arena.take((has_bias_ ? panels() : 1) * kPanel * sizeof(float));
   std::copy(bias.begin(), bias.end(), (float*)bias_.get());
   device.for_each(panels(), [&](int index) {
     with_type(packed, [&]<Type T>() {
-      pack_panel<T>(stored, data.data() + index * kPanel * row_bytes, row_bytes,
-                    std::min(kPanel, outputs - index * kPanel), inputs,
-                    memory_.get() + index * panel_bytes_);
+      pack_panel<T>(*this, stored, data.data() + index * kPanel * row_bytes, row_bytes,
+                    std::min(kPanel, outputs - index * kPanel), panel(index));
     });
   });
 }

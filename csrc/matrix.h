@@ -17,19 +17,26 @@ class Matrix {
          std::span<const uint8_t> data, std::span<const float> bias);
 
   int panels() const { return ceil_div(outputs, kPanel); }
-  size_t bytes() const { return panels() * panel_bytes_; }
-  Panel panel(int index) const {
-    return {type, round_up(inputs, kBlock), memory_.get() + index * panel_bytes_,
-            (const float*)bias_.get() + (has_bias_ ? index * kPanel : 0)};
+  size_t bytes() const { return panels() * (pieces_ * piece_bytes_ + factor_halves_ * 2); }
+  Panel panel(size_t index) const {
+    return {.type = type,
+            .depth = round_up(inputs, kBlock),
+            .streams = streams_.get(),
+            .stream_bytes = stream_bytes_,
+            .first_piece = index * pieces_,
+            .factors = (uint16_t*)factors_.get() + index * factor_halves_,
+            .bias = (const float*)bias_.get() + (has_bias_ ? index * kPanel : 0)};
   }
 
   Type type;
   int outputs, inputs;
+  bool tiled;  // see Kernels::bf16_tiles
 
  private:
-  size_t panel_bytes_;
+  size_t pieces_, factor_halves_;  // of each panel
+  size_t piece_bytes_, stream_bytes_;
   bool has_bias_;
-  Memory memory_, bias_;
+  Memory streams_, factors_, bias_;
 };
 
 }  // namespace tandem

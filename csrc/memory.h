@@ -43,7 +43,7 @@ class Arena {
   Memory take(size_t bytes) {
     if (kSanitized) return reserve(bytes);
     bytes = (bytes + 127) / 128 * 128;
-    if (bytes > size_ - used_) {
+    if (bytes >= size_ - used_) {
       const size_t size = std::max(bytes, kChunkBytes);
       chunk_ = reserve(size, true), size_ = size, used_ = 0;
     }

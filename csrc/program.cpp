@@ -4,7 +4,7 @@ namespace tandem {
 
 void Program::embed(const Matrix& table, const Buffer& out) {
   require_equal("the embedding's width", table.inputs, out.width);
-  uses(out), needs_batch_ = true;
+  uses(table), uses(out), needs_batch_ = true;
   vocabulary_ = std::min(vocabulary_, table.outputs);
   operations_.push_back([=, this](const Step& step) {
     device_.for_rows(step.size, [&](int row) {
@@ -42,6 +42,7 @@ void Program::multiply(const Buffer& x, std::vector<Product> products, bool add)
     for (const Matrix* matrix : {&weights, gate ? &*gate : &weights}) {
       require_equal("a product's input width", x.width, matrix->inputs);
       require_equal("a product's output width", out.width, matrix->outputs);
+      uses(*matrix);
     }
     require(x.memory != out.memory, "a product cannot overwrite its input");
     uses(out);
@@ -58,9 +59,9 @@ void Program::attend(KvCache& cache, AttentionLayer layer) {
   operations_.push_back([=, this](const Step& step) { cache_->attend(step, layer); });
 }
 
-InputForm Program::form_for(const Matrix& matrix) const {
-  if (format_of(matrix.type).quantized()) return InputForm::Blocks;
-  return matrix.type == Type::BF16 ? device_.kernels.bf16_form : InputForm::Floats;
+void Program::uses(const Matrix& matrix) const {
+  require(matrix.tiled == (matrix.type == Type::BF16 && device_.kernels.bf16_tiles),
+          "a matrix was packed for another instruction set");
 }
 
 void Program::run_products(const Buffer& x, int rows, const std::vector<Product>& products,
@@ -69,9 +70,9 @@ void Program::run_products(const Buffer& x, int rows, const std::vector<Product>
   bool wants_blocks = false, wants_bfloats = false;
   for (const auto& [weights, gate, out] : products) {
     panels += weights.panels();
-    for (InputForm form : {form_for(weights), form_for(gate ? *gate : weights)}) {
-      wants_blocks |= form == InputForm::Blocks;
-      wants_bfloats |= form == InputForm::Bfloats;
+    for (const Matrix* matrix : {&weights, gate ? &*gate : &weights}) {
+      wants_blocks |= format_of(matrix->type).quantized();
+      wants_bfloats |= matrix->tiled;
     }
   }
 

@@ -34,9 +34,9 @@ class Program {
 
  private:
   void uses(const Buffer& buffer) { capacity_ = std::min(capacity_, buffer.rows); }
+  void uses(const Matrix& matrix) const;
   void run(const Step& step);
   void run_products(const Buffer& x, int rows, const std::vector<Product>& products, bool add);
-  InputForm form_for(const Matrix& matrix) const;
 
   const Device& device_;
   std::vector<std::function<void(const Step&)>> operations_;

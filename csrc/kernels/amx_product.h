@@ -40,10 +40,11 @@ void amx_bf16_product(const Panel& panel, const Inputs& x, float* sums) {
       _tile_loadd(2, lower, kRowBytes);
       _tile_loadd(3, lower + 16, kRowBytes);
     }
-    const uint8_t* weights = panel.data;
-    for (int k = 0; k < panel.depth; k += kBlock, weights += kStepBytes) {
+    for (int k = 0; k < panel.depth; k += kBlock) {
+      const uint8_t* weights = panel.streams + panel.offset(k / kBlock, kStepBytes);
+      const size_t ahead = panel.offset(k / kBlock + 2, kStepBytes);
       if (row == 0)
-        for (int i = 0; i < kStepBytes; i += kCacheLine) prefetch(weights, 2 * kStepBytes + i);
+        for (int i = 0; i < kStepBytes; i += kCacheLine) prefetch(panel.streams, ahead + i);
       _tile_loadd(4, x.bfloats + row * x.bfloat_stride + k, stride);
       _tile_loadd(6, weights, kRowBytes);
       _tile_dpbf16ps(0, 4, 6);

@@ -8,43 +8,53 @@
 
 namespace {
 
-// The weights of input `even + Odd`, for the outputs from `output` on.
-template <Type T, int Odd>
-TANDEM_INLINE Floats load_weights(const uint8_t* panel, size_t even, int output) {
+#ifdef TANDEM_AMX
+constexpr bool kBf16Tiles = true;
+#else
+constexpr bool kBf16Tiles = false;
+#endif
+
+// Of a pair of inputs, the weights of the first or the second, for the outputs from `output` on.
+template <Type T, int Second>
+TANDEM_INLINE Floats load_weights(const uint8_t* pair, int output) {
   if constexpr (T == Type::BF16) {
-    Ints pairs = load<Ints>(panel + even * kPanel * 2 + output * 4);
-    return Floats(Odd ? pairs & -0x10000 : pairs << 16);
+    Ints both = load<Ints>(pair + output * 4);
+    return Floats(Second ? both & -0x10000 : both << 16);
   } else if constexpr (T == Type::F16) {
-    return load_halves((const uint16_t*)panel + (even + Odd) * kPanel + output);
+    return load_halves((const uint16_t*)pair + Second * kPanel + output);
   } else {
-    return load((const float*)panel + (even + Odd) * kPanel + output);
+    return load((const float*)pair + Second * kPanel + output);
   }
 }
 
 template <Type T>
 void float_product(const Panel& panel, const Inputs& x, float* sums) {
-  constexpr int kInputBytes = kPanel * format_of(T).bits / 8;
-  constexpr int kSliceBytes = 16384, kSlice = kSliceBytes / kInputBytes;
+  constexpr int kPairBytes = 2 * kPanel * format_of(T).bits / 8;
+  constexpr int kSliceBytes = 16384, kSlice = 2 * kSliceBytes / kPairBytes;
   const int tiles = ceil_div(x.rows, kTileRows);
   const int passes = tiles * kPanelVectors / tile_width(x.rows / tiles);
-  const size_t pace = ceil_div(2 * kInputBytes, passes), stride = x.stride;
+  const size_t pace = ceil_div(kPairBytes, passes), stride = x.stride, gap = panel.stream_bytes;
 
   for (int first = 0; first < panel.depth; first += kSlice) {
-    const uint8_t* slice = panel.data + size_t(first) * kInputBytes;
-    const size_t depth = min(kSlice, panel.depth - first);
-    size_t ahead = passes == 1 ? 2048 : kSliceBytes;
+    const uint8_t* slice = panel.streams + panel.offset(first / 2, kPairBytes);
+    const int depth = min(kSlice, panel.depth - first);
+    size_t ahead = passes == 1 ? 512 : kSliceBytes / kStreams;
     for_tiles(x.rows, [&]<int Rows, int Width>(int row, int output) INLINED {
       const float* inputs = x.floats + row * stride + first;
+      const uint8_t* pair = slice + output * (T == Type::F16 ? 2 : 4);
       Tile<Rows, Width> tile;
       tile.read(sums + row * kPanel + output, kPanel);
-      for (size_t k = 0; k < depth; k += 2, ahead += pace) {
-        UNROLLED for (int i = 0; i < 2 * kInputBytes * Width / kPanelVectors; i += kCacheLine)
-            prefetch(slice, ahead + i);
-        tile.add(inputs + k, stride,
-                 [&](int v) INLINED { return load_weights<T, 0>(slice, k, output + v * kLanes); });
-        tile.add(inputs + k + 1, stride,
-                 [&](int v) INLINED { return load_weights<T, 1>(slice, k, output + v * kLanes); });
+      size_t lead = ahead - (pair - slice);
+      for (size_t left = depth / 2; left > 0; left--) {
+        UNROLLED for (int line = 0; line < kPairBytes * Width / kPanelVectors; line += kCacheLine)
+          prefetch(pair, lead + line);
+        tile.add(inputs, stride, [&](int v) INLINED { return load_weights<T, 0>(pair, v * kLanes); });
+        tile.add(inputs + 1, stride, [&](int v) INLINED { return load_weights<T, 1>(pair, v * kLanes); });
+        inputs = opaque(inputs + 2);
+        pair += gap;
+        if (left % kStreams == 1) pair -= kStreams * gap - kPairBytes, lead += pace - kPairBytes;
       }
+      ahead += depth / (2 * kStreams) * pace;
       tile.write(sums + row * kPanel + output, kPanel);
     });
   }
@@ -52,10 +62,13 @@ void float_product(const Panel& panel, const Inputs& x, float* sums) {
 
 template <Type T>
 void read_float_output(const Panel& panel, int output, float* weights) {
+  constexpr int kPairBytes = 2 * kPanel * format_of(T).bits / 8;
+  constexpr int kPairs = T == Type::BF16 && kBf16Tiles ? kBlock / 2 : 1;
   const int lane = output % kLanes;
-  for (int k = 0; k < panel.depth; k += 2) {
-    weights[k] = load_weights<T, 0>(panel.data, k, output - lane)[lane];
-    weights[k + 1] = load_weights<T, 1>(panel.data, k, output - lane)[lane];
+  for (int i = 0; i < panel.depth / 2; i++) {
+    const uint8_t* pair = panel.streams + panel.offset(i / kPairs, kPairs * kPairBytes) + i % kPairs * kPairBytes;
+    weights[2 * i] = load_weights<T, 0>(pair, output - lane)[lane];
+    weights[2 * i + 1] = load_weights<T, 1>(pair, output - lane)[lane];
   }
 }
 

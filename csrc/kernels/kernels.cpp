@@ -88,11 +88,7 @@ float mass_above(const float* x, int count, float shift, float scale, float boun
 namespace tandem {
 
 extern const Kernels TANDEM_KERNELS = {
-#ifdef TANDEM_AMX
-    .bf16_form = InputForm::Bfloats,
-#else
-    .bf16_form = InputForm::Floats,
-#endif
+    .bf16_tiles = kBf16Tiles,
     .product = product,
     .read_output = read_output,
     .to_blocks = to_blocks,

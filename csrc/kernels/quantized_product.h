@@ -8,90 +8,145 @@
 
 namespace {
 
-// 32 inputs of one vector of outputs. Each weight is scale * byte + minimum.
+constexpr int kQuads = kBlock / 4;
+
+// 32 inputs of a panel. Each weight is scale * byte + minimum, by group of inputs.
 template <Type T>
 struct WeightBlock {
   static constexpr Format kFormat = format_of(T);
   static constexpr int kBits = kFormat.bits;
   static constexpr int kGroups = kFormat.scales == Scales::BytePair ? 2 : 1;
-  static constexpr int kQuads = kBlock / 4, kGroupQuads = kQuads / kGroups;
   static constexpr bool kBiased = kBits == 8 && kUnsignedDot;
-  static constexpr bool kHasMinimum = kBits < 8 || kBiased;
 
-  Ints quads[kQuads];
-  Floats scales[kGroups], minima[kGroups];
+  const uint8_t* start;
+  const uint16_t* factors;
 
-  TANDEM_INLINE WeightBlock(const uint8_t* panel, int block, int output) {
-    const uint8_t* start = panel + kFormat.block_offset(block);
-    read_scales((const uint16_t*)(panel + kFormat.header_offset(block)) + output, start, output);
-    read_quads(start + kFormat.scale_bytes() + 4 * output);
+  TANDEM_INLINE WeightBlock(const Panel& panel, int block)
+      : start(panel.streams + panel.offset(block, kFormat.block_bytes())),
+        factors(kFormat.has_factors() ? panel.factors_of(block) : nullptr) {}
+
+  TANDEM_INLINE Floats field(int index, int factor, int output) const {
+    if constexpr (!kFormat.has_factors()) return load_halves((const uint16_t*)start + index * kPanel + output);
+    return to_floats(load_bytes((const int8_t*)start + index * kPanel + output)) *
+           load_halves(factors + factor * kPanel + output);
   }
 
-  TANDEM_INLINE void read_scales(const uint16_t* factors, const uint8_t* start, int output) {
-    auto half = [&](int i) { return load_halves((const uint16_t*)start + i * kPanel + output); };
-    auto byte = [&](int i) { return to_floats(load_bytes((int8_t*)start + i * kPanel + output)); };
-    UNROLLED for (int g = 0; g < kGroups; g++) {
-      scales[g] = kFormat.header_bytes() ? byte(g) * load_halves(factors) : half(0);
-      minima[g] = kFormat.scales == Scales::HalfWithMin ? half(1)
-                  : kFormat.scales == Scales::ByteWithMin
-                      ? byte(1) * load_halves(factors + kPanel)
-                      : scales[g] * -float(kBiased ? 128 : kFormat.zero);
-    }
+  TANDEM_INLINE Floats scale(int group, int output) const { return field(group, 0, output); }
+
+  TANDEM_INLINE Floats minimum(int group, int output) const {
+    if (kFormat.scales == Scales::HalfWithMin || kFormat.scales == Scales::ByteWithMin)
+      return field(1, 1, output);
+    return scale(group, output) * -float(kBiased ? 128 : kFormat.zero);
   }
 
-  TANDEM_INLINE void read_quads(const uint8_t* planes) {
-    auto plane = [&](int i) { return load<Ints>(planes + i * kPlaneBytes); };
-    UNROLLED for (int q = 0; q < kQuads; q++) {
-      if constexpr (kBits == 8) {
-        quads[q] = kBiased ? plane(q) ^ int32_t(0x80808080) : plane(q);
-      } else {
-        quads[q] = plane(q % 4) >> (q / 4 * 4) & 0x0F0F0F0F;
-        if constexpr (kBits > 4) {
-          const int bit = q * (kBits - 4), shift = 4 - bit % 8;
-          Ints high = plane(4 + bit / 8);
-          quads[q] |=
-              (shift > 0 ? high << shift : high >> -shift) & (kBits == 5 ? 0x10101010 : 0x30303030);
-        }
-      }
-    }
-  }
-
-  // Adds this block's share to one row's sums. `products(g)` is group g's integer dot product.
-  template <class Products>
-  TANDEM_INLINE void add(const InputBlock& x, float* sums, Products products) const {
-    Floats total = to_floats(products(0)) * scales[0];
-    if constexpr (kGroups == 2) total = multiply_add(to_floats(products(1)), scales[1], total);
-    if constexpr (kHasMinimum) {
-      UNROLLED for (int g = 0; g < kGroups; g++) total =
-          multiply_add(minima[g], repeat(kGroups == 1 ? x.sum : x.half_sums[g]), total);
-    }
-    store(sums, multiply_add(total, repeat(x.scale), load(sums)));
+  TANDEM_INLINE Ints quad(int q, int output) const {
+    auto plane = [&](int i) INLINED {
+      return load<Ints>(start + kFormat.scale_bytes() + i * kPlaneBytes + 4 * output);
+    };
+    if constexpr (kBits == 8) return kBiased ? plane(q) ^ int32_t(0x80808080) : plane(q);
+    const Ints low = plane(q / 2) >> (q % 2 * 4) & 0x0F0F0F0F;
+    if constexpr (kBits == 4) return low;
+    const int bit = q * (kBits - 4), shift = 4 - bit % 8;
+    const Ints high = plane(4 + bit / 8);
+    return low | ((shift > 0 ? high << shift : high >> -shift) & (kBits == 5 ? 0x10101010 : 0x30303030));
   }
 };
 
+// One vector of a block's outputs, unpacked once for many rows.
+template <Type T>
+struct UnpackedBlock {
+  Ints quads[kQuads];
+  Floats scales[2], minima[2];
+
+  TANDEM_INLINE UnpackedBlock(const WeightBlock<T>& block, int output) {
+    UNROLLED for (int q = 0; q < kQuads; q++) quads[q] = block.quad(q, output);
+    UNROLLED for (int g = 0; g < block.kGroups; g++)
+      scales[g] = block.scale(g, output), minima[g] = block.minimum(g, output);
+  }
+
+  TANDEM_INLINE Floats scale(int group, int) const { return scales[group]; }
+  TANDEM_INLINE Floats minimum(int group, int) const { return minima[group]; }
+  TANDEM_INLINE Ints quad(int q, int) const { return quads[q]; }
+};
+
+// Adds a block's share to Rows x Width vectors of sums, given each group's integer products.
+template <Type T, int Rows, int Width, class Weights, class Products>
+TANDEM_INLINE void add_scaled(const Weights& weights, const InputBlock* x, int output, float* sums, Products products) {
+  using Block = WeightBlock<T>;
+  Floats totals[Rows * Width];
+  // Each step is taken for the whole tile before the next, so that their latencies overlap.
+  auto each = [&](auto step) INLINED {
+    UNROLLED for (int i = 0; i < Rows * Width; i++) step(totals[i], i / Width, output + i % Width * kLanes, i);
+  };
+  UNROLLED for (int g = 0; g < Block::kGroups; g++) {
+    Ints integers[Rows * Width];
+    products(g, integers);
+    each([&](Floats& total, int, int at, int i) INLINED {
+      const Floats product = to_floats(integers[i]), scale = weights.scale(g, at);
+      total = g == 0 ? product * scale : multiply_add(product, scale, total);
+    });
+    if (Block::kBits == 8 && !Block::kBiased) continue;
+    each([&](Floats& total, int r, int at, int) INLINED {
+      const float sum = Block::kGroups == 1 ? x[r].sum : x[r].half_sums[g];
+      total = multiply_add(weights.minimum(g, at), repeat(sum), total);
+    });
+  }
+  each([&](Floats& total, int r, int at, int) INLINED {
+    float* sum = sums + r * kPanel + at;
+    store(sum, multiply_add(total, repeat(x[r].scale), load(sum)));
+  });
+}
+
+template <Type T, int Rows, int Width, class Weights>
+TANDEM_INLINE void add_block(const Weights& weights, const InputBlock* x, int output, float* sums) {
+  constexpr int kBits = WeightBlock<T>::kBits, kGroupQuads = kQuads / WeightBlock<T>::kGroups;
+  add_scaled<T, Rows, Width>(weights, x, output, sums, [&](int group, Ints* integers) INLINED {
+    Ints running[Rows * Width];
+    UNROLLED for (int done = 0; done < kGroupQuads; done++) {
+      const int q = group * kGroupQuads + done;
+      UNROLLED for (int i = 0; i < Rows * Width; i++)
+        running[i] = dot<kBits>(done % dot_run(kBits) ? running[i] : Ints{},
+                                weights.quad(q, output + i % Width * kLanes), x[i / Width].values, q);
+      if ((done + 1) % dot_run(kBits) && done + 1 < kGroupQuads) continue;
+      UNROLLED for (int i = 0; i < Rows * Width; i++)
+        integers[i] = done < dot_run(kBits) ? widen(running[i]) : integers[i] + widen(running[i]);
+    }
+  });
+}
+
+// Calls `body(weights, inputs)` for each block, and fetches the weights a little ahead.
+template <Type T, class Body>
+TANDEM_INLINE void for_blocks(const Panel panel, const Inputs& x, Body body) {
+  constexpr int kBytes = format_of(T).block_bytes();
+  const InputBlock* inputs = x.blocks;
+  const size_t stride = x.block_stride;
+  for (int block = 0; block < panel.depth / kBlock; block++, inputs += stride) {
+    const size_t ahead = panel.offset(block + 2, kBytes);
+    UNROLLED for (int i = 0; i < kBytes; i += kCacheLine) prefetch(panel.streams, ahead + i);
+    if constexpr (format_of(T).has_factors()) prefetch(panel.factors, (block + 16) * 16);
+    body(WeightBlock<T>(panel, block), inputs);
+  }
+}
+
 template <Type T>
 void quantized_product(const Panel& panel, const Inputs& x, float* sums) {
-  using Block = WeightBlock<T>;
-  constexpr Format kFormat = format_of(T);
-  constexpr int kLines = ceil_div(kFormat.block_bytes() + kFormat.header_bytes() / kSuperBlocks,
-                                  kCacheLine * kPanelVectors);
-  const uint8_t* const data = panel.data;
-  const int rows = x.rows, blocks = panel.depth / kBlock;
-  for (int block = 0; block < blocks; block++) {
-    const InputBlock* inputs = x.blocks + block * x.block_stride;
-    for (int v = 0; v < kPanelVectors; v++) {
-      UNROLLED for (int line = 0; line < kLines; line++)
-          prefetch(data, kFormat.block_offset(block) + 2048 + (v * kLines + line) * kCacheLine);
-      const Block weights(data, block, v * kLanes);
-      for (int row = 0; row < rows; row++) {
-        weights.add(inputs[row], sums + row * kPanel + v * kLanes, [&](int g) INLINED {
-          const int quad = g * Block::kGroupQuads;
-          return dot<Block::kBits, Block::kGroupQuads>(weights.quads + quad,
-                                                       inputs[row].values + 4 * quad);
-        });
-      }
-    }
+  const int rows = x.rows;
+  if (rows == 1) {
+    constexpr int kWidth = min(4, kPanelVectors);
+    return for_blocks<T>(panel, x, [&](WeightBlock<T> weights, const InputBlock* inputs) INLINED {
+      for (int output = 0; output < kPanel; output += kWidth * kLanes)
+        add_block<T, 1, kWidth>(weights, inputs, output, sums);
+    });
   }
+  for_blocks<T>(panel, x, [&](WeightBlock<T> packed, const InputBlock* inputs) INLINED {
+    _Pragma("GCC unroll 1") for (int output = 0; output < kPanel; output += kLanes) {
+      const UnpackedBlock<T> weights(packed, output);
+      int row = 0;
+      for (; row + 4 <= rows; row += 4) add_block<T, 4, 1>(weights, inputs + row, output, sums + row * kPanel);
+      if (rows & 2) add_block<T, 2, 1>(weights, inputs + row, output, sums + row * kPanel), row += 2;
+      if (rows & 1) add_block<T, 1, 1>(weights, inputs + row, output, sums + row * kPanel);
+    }
+  });
 }
 
 template <Type T>
@@ -99,7 +154,7 @@ void read_quantized_output(const Panel& panel, int output, float* out) {
   using Block = WeightBlock<T>;
   const int lane = output % kLanes;
   for (int block = 0; block < panel.depth / kBlock; block++) {
-    const Block weights(panel.data, block, output - lane);
+    const UnpackedBlock<T> weights(Block(panel, block), output - lane);
     for (int k = 0; k < kBlock; k++) {
       const int byte = weights.quads[k / 4][lane] >> (k % 4 * 8), g = k * Block::kGroups / kBlock;
       const float q = Block::kBiased ? uint8_t(byte) : int8_t(byte);

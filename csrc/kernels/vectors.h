@@ -25,16 +25,24 @@ TANDEM_INLINE constexpr T max(T a, T b) {
   return a > b ? a : b;
 }
 
+template <class Vector>
+struct __attribute__((packed, may_alias)) Unaligned {
+  Vector value;
+};
+
 template <class Vector = Floats>
 TANDEM_INLINE Vector load(const void* p) {
-  Vector x;
-  __builtin_memcpy(&x, p, sizeof x);
-  return x;
+  return ((const Unaligned<Vector>*)p)->value;
 }
 
-template <class Vector>
-TANDEM_INLINE void store(void* p, Vector x) {
-  __builtin_memcpy(p, &x, sizeof x);
+TANDEM_INLINE void store(void* p, Floats x) { ((Unaligned<Floats>*)p)->value = x; }
+
+// Hides where a value came from. Otherwise the compiler keeps a pointer for every access in an
+// unrolled loop, and runs out of registers.
+template <class T>
+TANDEM_INLINE T opaque(T value) {
+  asm("" : "+r"(value));
+  return value;
 }
 
 TANDEM_INLINE Floats repeat(float x) { return x - Floats{}; }

@@ -46,23 +46,19 @@ TANDEM_INLINE void store_bytes(int8_t* p, Ints x) {
   _mm_storeu_si64(p, _mm_packs_epi16(words, words));
 }
 
-template <int Bits, int Quads>
-TANDEM_INLINE Ints dot(const Ints* weights, const int8_t* x) {
-  // The narrower the weights, the more products fit in 16 bits before they must be widened.
-  constexpr int kRun = Bits == 8 ? 1 : 128 >> Bits;
-  Ints sum{};
-#pragma GCC unroll 8
-  for (int first = 0; first < Quads; first += kRun) {
-    __m256i pairs{};
-#pragma GCC unroll 8
-    for (int q = first; q < first + kRun; q++) {
-      __m256i w = __m256i(weights[q]), quad = _mm256_broadcastd_epi32(_mm_loadu_si32(x + 4 * q));
-      if constexpr (Bits == 8) quad = _mm256_sign_epi8(quad, w), w = _mm256_abs_epi8(w);
-      pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(w, quad));
-    }
-    sum += Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-  }
+template <int Bits>
+TANDEM_INLINE Ints dot(Ints sum, Ints weights, const int8_t* x, int quad) {
+  __m256i w = __m256i(weights), inputs = __m256i(_mm256_broadcast_ss((const float*)x + quad));
+  if constexpr (Bits == 8) inputs = _mm256_sign_epi8(inputs, w), w = _mm256_abs_epi8(w);
+  sum = Ints(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(w, inputs)));
+  // Keeps the compiler from regrouping the sums into a tree, for which there are no registers.
+  asm("" : "+x"(sum));
   return sum;
 }
+
+// The narrower the weights, the more products fit in 16 bits.
+constexpr int dot_run(int bits) { return bits == 8 ? 1 : 128 >> bits; }
+
+TANDEM_INLINE Ints widen(Ints sum) { return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1))); }
 
 }  // namespace

@@ -44,32 +44,29 @@ TANDEM_INLINE __m512i repeat_quad(const int8_t* x) {
   return _mm512_set1_epi32(quad);
 }
 
-template <int Bits, int Quads>
-TANDEM_INLINE Ints dot(const Ints* weights, const int8_t* x) {
-  __m512i sum{};
 #ifdef __AVX512VNNI__
-#pragma GCC unroll 8
-  for (int q = 0; q < Quads; q++)
-    sum = _mm512_dpbusd_epi32(sum, __m512i(weights[q]), repeat_quad(x + 4 * q));
-#else
-  // The narrower the weights, the more products fit in 16 bits before they must be widened.
-  constexpr int kRun = Bits == 8 ? 1 : 128 >> Bits;
-#pragma GCC unroll 8
-  for (int first = 0; first < Quads; first += kRun) {
-    __m512i pairs{};
-#pragma GCC unroll 8
-    for (int q = first; q < first + kRun; q++) {
-      __m512i w = __m512i(weights[q]), quad = repeat_quad(x + 4 * q);
-      if constexpr (Bits == 8) {
-        quad = _mm512_mask_sub_epi8(quad, _mm512_movepi8_mask(w), __m512i{}, quad);
-        w = _mm512_abs_epi8(w);
-      }
-      pairs = _mm512_add_epi16(pairs, _mm512_maddubs_epi16(w, quad));
-    }
-    sum = _mm512_add_epi32(sum, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
-  }
-#endif
-  return Ints(sum);
+template <int Bits>
+TANDEM_INLINE Ints dot(Ints sum, Ints weights, const int8_t* x, int quad) {
+  return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), repeat_quad(x + 4 * quad)));
 }
+
+constexpr int dot_run(int) { return 8; }
+TANDEM_INLINE Ints widen(Ints sum) { return sum; }
+#else
+template <int Bits>
+TANDEM_INLINE Ints dot(Ints sum, Ints weights, const int8_t* x, int quad) {
+  __m512i w = __m512i(weights), inputs = repeat_quad(x + 4 * quad);
+  if constexpr (Bits == 8) {
+    inputs = _mm512_mask_sub_epi8(inputs, _mm512_movepi8_mask(w), __m512i{}, inputs);
+    w = _mm512_abs_epi8(w);
+  }
+  return Ints(_mm512_add_epi16(__m512i(sum), _mm512_maddubs_epi16(w, inputs)));
+}
+
+// The narrower the weights, the more products fit in 16 bits.
+constexpr int dot_run(int bits) { return bits == 8 ? 1 : 128 >> bits; }
+
+TANDEM_INLINE Ints widen(Ints sum) { return Ints(_mm512_madd_epi16(__m512i(sum), _mm512_set1_epi16(1))); }
+#endif
 
 }  // namespace

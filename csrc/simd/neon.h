@@ -38,18 +38,17 @@ TANDEM_INLINE void store_bytes(int8_t* p, Ints x) {
   __builtin_memcpy(p, &bytes, kLanes);
 }
 
-template <int Bits, int Quads>
-TANDEM_INLINE Ints dot(const Ints* weights, const int8_t* x) {
-  int32x4_t sum = vdupq_n_s32(0);
-#pragma GCC unroll 2
-  for (int q = 0; q < Quads; q += 4) {
-    int8x16_t quads = vld1q_s8(x + 4 * q);
-    sum = vdotq_laneq_s32(sum, vreinterpretq_s8_s32(weights[q]), quads, 0);
-    sum = vdotq_laneq_s32(sum, vreinterpretq_s8_s32(weights[q + 1]), quads, 1);
-    sum = vdotq_laneq_s32(sum, vreinterpretq_s8_s32(weights[q + 2]), quads, 2);
-    sum = vdotq_laneq_s32(sum, vreinterpretq_s8_s32(weights[q + 3]), quads, 3);
-  }
-  return sum;
+template <int Bits>
+TANDEM_INLINE Ints dot(Ints sum, Ints weights, const int8_t* x, int quad) {
+  const int8x16_t w = vreinterpretq_s8_s32(weights), quads = vld1q_s8(x + quad / 4 * 16);
+  // The lane must be a literal. Callers unroll their loops, which leaves one of these.
+  if (quad % 4 == 0) return vdotq_laneq_s32(sum, w, quads, 0);
+  if (quad % 4 == 1) return vdotq_laneq_s32(sum, w, quads, 1);
+  if (quad % 4 == 2) return vdotq_laneq_s32(sum, w, quads, 2);
+  return vdotq_laneq_s32(sum, w, quads, 3);
 }
+
+constexpr int dot_run(int) { return 8; }
+TANDEM_INLINE Ints widen(Ints sum) { return sum; }
 
 }  // namespace

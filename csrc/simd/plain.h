@@ -38,13 +38,17 @@ TANDEM_INLINE void store_bytes(int8_t* p, Ints x) {
   for (int i = 0; i < kLanes; i++) p[i] = int8_t(x[i]);
 }
 
-// Per lane, the exact sum over quads q and bytes b of weights[q].byte[b] * x[4 * q + b].
-template <int Bits, int Quads>
-TANDEM_INLINE Ints dot(const Ints* weights, const int8_t* x) {
-  Floats sum{};  // exact, since it stays below 2^24
-  for (int i = 0; i < 4 * Quads; i++)
-    sum += __builtin_convertvector(weights[i / 4] << (24 - i % 4 * 8) >> 24, Floats) * float(x[i]);
-  return __builtin_convertvector(sum, Ints);
+// Adds to each lane its four weight bytes times the four of `x` that are quad number `quad`. The
+// running sum may be narrow: after at most `dot_run` quads, `widen` must turn it into integers.
+template <int Bits>
+TANDEM_INLINE Ints dot(Ints sum, Ints weights, const int8_t* x, int quad) {
+  Floats exact = Floats(sum);  // It stays below 2^24.
+  for (int i = 0; i < 4; i++)
+    exact += __builtin_convertvector(weights << (24 - 8 * i) >> 24, Floats) * float(x[4 * quad + i]);
+  return Ints(exact);
 }
+
+constexpr int dot_run(int) { return 8; }
+TANDEM_INLINE Ints widen(Ints sum) { return __builtin_convertvector(Floats(sum), Ints); }
 
 }  // namespace
