@@ -5,6 +5,7 @@ from typing import Any
 
 from tandem.checkpoints.fields import Fields
 from tandem.checkpoints.files import brief
+from tandem.checkpoints.fp8 import check_quantization
 from tandem.checkpoints.rope import MAX_CONTEXT, read_rope
 from tandem.checkpoints.types import ModelConfig
 
@@ -46,11 +47,7 @@ def read_config(stored: Fields) -> ModelConfig:
     architecture = _architecture(stored)
     family = FAMILIES[architecture]
     fields = Fields({**family.defaults, **stored.values}, stored.source)
-    if quantized := fields.section("quantization_config"):
-        raise fields.error(
-            f"{brief(quantized.get('quant_method'))} quantization is not supported; "
-            "use the 16-bit checkpoint or a GGUF file"
-        )
+    check_quantization(fields)
     if (activation := fields.text("hidden_act", "silu")) not in ("silu", "swish"):
         raise fields.error(f"hidden_act {brief(activation)} is not supported; only silu is")
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tandem.checkpoints.fields import Fields
 from tandem.checkpoints.files import MappedFile, brief, parse_object, read_json
+from tandem.checkpoints.fp8 import with_scales
 from tandem.checkpoints.weights import FLOAT_TYPES, MappedTensor, StoredWeights
 from tandem.errors import CheckpointError
 
@@ -26,7 +27,7 @@ def weight_files(folder: Path) -> list[str]:
 
 def open_safetensors(folder: Path, tied_head: bool) -> StoredWeights:
     if (folder / SINGLE).exists():
-        return StoredWeights(_read_header(folder / SINGLE), folder / SINGLE, tied_head)
+        return StoredWeights(with_scales(_read_header(folder / SINGLE)), folder / SINGLE, tied_head)
     if not (folder / INDEX).exists():
         pickled = any(folder.glob("*.bin")) or any(folder.glob("*.pth"))
         hint = "; pickled weights can run code, so convert them to safetensors" if pickled else ""
@@ -36,7 +37,7 @@ def open_safetensors(folder: Path, tied_head: bool) -> StoredWeights:
     # An index can go stale, so it only settles which shard wins where two hold one name.
     tensors = {name: tensor for shard in shards.values() for name, tensor in shard.items()}
     tensors |= {name: shards[shard][name] for name, shard in index.items() if name in shards[shard]}
-    return StoredWeights(tensors, folder / INDEX, tied_head)
+    return StoredWeights(with_scales(tensors), folder / INDEX, tied_head)
 
 
 def _read_index(folder: Path) -> dict[str, str]:

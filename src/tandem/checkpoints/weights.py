@@ -32,7 +32,7 @@ class MappedTensor(Tensor):
         """Asked only of the tensors that a model uses: a file may hold others of any type."""
         if self.dtype not in FLOAT_TYPES:
             raise self.file.error(
-                f"tensor {self.name} has type {self.dtype}; only BF16, F16 and F32 are supported"
+                f"tensor {self.name} has type {self.dtype}; use BF16, F16, F32 or F8_E4M3"
             )
 
     def read(self) -> np.ndarray:

@@ -13,6 +13,8 @@ from tests.support.oracle import (
     assert_equals_transformers,
     assert_matches_transformers,
     random_tokens,
+    rms,
+    transformers_logits,
 )
 from tests.support.tiny import RECIPES, VOCAB
 
@@ -44,7 +46,12 @@ def test_every_backend_runs_a_file(device, tiny_model, tmp_path, type_name):
     for matrix in (parameter.data for parameter in model.parameters() if parameter.ndim == 2):
         matrix.numpy()[:] = gguf.dequantize(gguf.quantize(matrix.numpy(), kind), kind)
     model.save_pretrained(tmp_path)
-    assert_matches_transformers(logits, tmp_path, TOKENS)
+    if (device, type_name) == ("cpu", "Q8_0"):
+        # It rounds activations to 8 bits too, which may cost as much as rounding the weights did.
+        exact = transformers_logits(tmp_path, TOKENS)
+        assert rms(logits - exact) <= rms(exact - transformers_logits(folder, TOKENS))
+    else:
+        assert_matches_transformers(logits, tmp_path, TOKENS)
 
 
 @pytest.mark.parametrize("type_name", ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1"])

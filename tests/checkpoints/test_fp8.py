@@ -1,0 +1,69 @@
+"""Checkpoints in the compressed-tensors FP8 format."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.driver import Driver
+from tests.support.oracle import assert_matches_transformers, random_tokens
+from tests.support.refusal import assert_refused
+from tests.support.tiny import VOCAB
+
+SCALE = "model.layers.0.mlp.up_proj.weight_scale"
+
+
+def scheme(strategy="channel", **weights):
+    weights = {"type": "float", "num_bits": 8, "symmetric": True, "strategy": strategy} | weights
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "ignore": ["lm_head"],
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
+    }
+
+
+def quantize(folder, strategy, **replaced):
+    """Rewrites the folder's projections as FP8, and returns the tensors that they decode to."""
+    decoded = {k: t.float() for k, t in load_file(folder / "model.safetensors").items()}
+    stored = {name: tensor.bfloat16() for name, tensor in decoded.items()}
+    for name in [name for name in decoded if name.endswith("proj.weight")]:
+        largest = decoded[name].abs().amax(1, keepdim=True)
+        scale = ((largest if strategy == "channel" else largest.amax(0)) / 440).bfloat16()
+        stored[name] = (decoded[name] / scale).to(torch.float8_e4m3fn)
+        stored[f"{name}_scale"] = scale
+        stored[name.replace("weight", "input_scale")] = torch.ones(1)
+        decoded[name] = stored[name].float() * scale
+    stored = {name: tensor for name, tensor in (stored | replaced).items() if tensor is not None}
+    save_file(stored, folder / "model.safetensors")
+    return decoded
+
+
+@pytest.mark.parametrize("strategy", ["channel", "tensor"])
+def test_logits_match_the_decoded_weights(device, edited, tiny_model, tmp_path, strategy):
+    folder = edited(quantization_config=scheme(strategy))
+    save_file(quantize(folder, strategy), tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text((tiny_model("llama") / "config.json").read_text())
+    token_ids = random_tokens(340, VOCAB)
+    logits = Driver(folder, device).sequence_logits(token_ids, [300, 30, *[1] * 10])
+    for part in (slice(300), slice(300, 330), slice(330, None)):
+        assert_matches_transformers(logits[part], tmp_path, token_ids, part)
+
+
+@pytest.mark.parametrize(
+    ("quantization", "cause"),
+    [
+        (scheme("block"), "FP8 with 'block' scales"),
+        (scheme("group", type="int", num_bits=4), "4-bit 'int' weights"),
+        (scheme() | {"transform_config": {"config_groups": {}}}, "transform_config"),
+        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "'fp8' quantization"),
+    ],
+)
+def test_other_schemes_are_refused_by_name(edited, quantization, cause):
+    assert_refused(edited(quantization_config=quantization), "config.json", cause)
+
+
+@pytest.mark.parametrize(("scale", "cause"), [(None, "missing"), (torch.ones(3, 1), "[3, 1]")])
+def test_a_bad_scale(edited, scale, cause):
+    folder = edited(quantization_config=scheme())
+    quantize(folder, "channel", **{SCALE: scale})
+    assert_refused(folder, "model.safetensors", SCALE, cause)
