@@ -41,9 +41,10 @@ def tandem_perplexity(model: str, chunks: list[list[int]], options: dict[str, An
     return math.exp(-math.fsum(logprobs) / len(logprobs))
 
 
-def llama_perplexity(binary: Path, model: str, text: Path, context: int, chunks: int) -> float:
-    command = [binary, "-m", model, "-f", text, "-c", context, "--chunks", chunks]
-    command += ["-t", host.usable_cores()]
+def llama_perplexity(args: argparse.Namespace, chunks: int, threads: int) -> float:
+    binary = args.llama_perplexity
+    command = [binary, "-m", args.model, "-f", args.text, "-c", args.context]
+    command += ["--chunks", chunks, "-t", threads]
     run = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
     if found := re.search(r"Final estimate: PPL = ([\d.]+)", run.stdout + run.stderr):
         return float(found[1])
@@ -79,8 +80,8 @@ def main() -> None:
         sys.exit(f"{args.text} has fewer than {args.context} tokens")
     ours = tandem_perplexity(args.model, chunks, options)
     line = f"{Path(args.model).name}, {len(chunks)} chunks of {args.context}: Tandem {ours:.4f}"
-    if binary := args.llama_perplexity:
-        theirs = llama_perplexity(binary, args.model, args.text, args.context, len(chunks))
+    if args.llama_perplexity:
+        theirs = llama_perplexity(args, len(chunks), options.get("threads") or host.usable_cores())
         line += f", llama.cpp {theirs:.4f} ({ours / theirs - 1:+.2%})"
     print(line)
 

@@ -8,7 +8,7 @@ import msgspec
 
 from tandem.bench.transport import ExchangeError, Server
 from tandem.bench.workloads import Message
-from tandem.errors import OptionError
+from tandem.errors import TandemError
 
 
 @dataclass
@@ -65,6 +65,12 @@ class Client:
     chat: bool
     fields: dict[str, Any]
     """Sent with every request: the model, the sampling and anything else."""
+
+    async def warm_up(self) -> None:
+        """One untimed request, which also stops a run that could only fail."""
+        timing, _ = await self.complete([{"role": "user", "content": "Hello"}], 2)
+        if timing.error:
+            raise TandemError(f"{self.server.url}: {timing.error}")
 
     async def complete(self, messages: list[Message], max_tokens: int) -> tuple[Timing, str]:
         body = {"stream": True, "stream_options": {"include_usage": True}, "max_tokens": max_tokens}
@@ -127,6 +133,6 @@ async def first_model(server: Server) -> str:
         await server.exchange("models", None, lines.append)
         return str(msgspec.json.decode(b"".join(lines))["data"][0]["id"])
     except ExchangeError as error:
-        raise OptionError(f"{server.url}/models: {error}") from None
+        raise TandemError(f"{server.url}/models: {error}") from None
     except (msgspec.DecodeError, LookupError, TypeError):
-        raise OptionError(f"{server.url}/models lists no model; name one with --model") from None
+        raise TandemError(f"{server.url}/models lists no model; name one with --model") from None

@@ -5,17 +5,28 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from tandem.backends.choose import choose_device
 from tandem.engine.engine import Engine
+from tandem.engine.startup import start_engine
 from tandem.errors import OptionError
 from tandem.messages import Request
+from tandem.options import EngineOptions
 
 CLIFF = 0.1
 """A batch is a cliff if it decodes this much more slowly than the best smaller one."""
 _ids = itertools.count()
+
+
+def start_for(options: EngineOptions, largest_batch: int) -> Engine:
+    """The engine as it would serve, but with more rows if the sweep needs them."""
+    if not options.max_num_seqs and largest_batch > choose_device(options.device).kind.default_rows:
+        options = replace(options, max_num_seqs=largest_batch)
+    return start_engine(options)
 
 
 def sweep(

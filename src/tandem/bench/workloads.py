@@ -57,6 +57,27 @@ class Span:
         return source.randint(self.least, self.most)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Traffic:
+    """A workload, before its words are drawn or its file is read."""
+
+    count: int | None
+    inputs: Span
+    outputs: Span
+    prefix: int
+    turns: int
+    dataset: Path | None
+    seed: int
+
+    def conversations(self) -> list[Conversation]:
+        if self.dataset:
+            return read_jsonl(self.dataset, self.outputs, self.seed)[: self.count]
+        count = self.count or 32
+        if count * (self.prefix + self.turns * (self.inputs.most + 16)) > 8 * _MOST_TOKENS:
+            raise OptionError("the prompts would not fit in memory: ask for fewer or shorter ones")
+        return make_up(count, self.inputs, self.outputs, self.prefix, self.turns, self.seed)
+
+
 def make_up(
     count: int, inputs: Span, outputs: Span, prefix: int = 0, turns: int = 1, seed: int = 0
 ) -> list[Conversation]:

@@ -1,0 +1,193 @@
+"""`tandem bench`"""
+
+import asyncio
+import json
+import math
+from dataclasses import asdict
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from tandem.cli.flags import with_model_flags
+from tandem.errors import OptionError, TandemError
+
+N = TypeVar("N", int, float)
+
+app = typer.Typer(help="Measure a server, or the engine itself.")
+
+JsonFlag = Annotated[Path | None, typer.Option("--json", help="Write the results here.")]
+PlotFlag = Annotated[Path | None, typer.Option("--plot", help="Draw them: .png, .svg or .pdf.")]
+
+
+class Workload(StrEnum):
+    RANDOM = "random"
+    SHARED_PREFIX = "shared-prefix"
+    MULTI_TURN = "multi-turn"
+    JSONL = "jsonl"
+
+
+class Endpoint(StrEnum):
+    CHAT = "chat"
+    COMPLETIONS = "completions"
+
+
+def _in(panel: str, description: str, **settings: Any) -> Any:
+    return typer.Option(help=description, rich_help_panel=panel, **settings)
+
+
+@app.command()
+def serve(
+    url: Annotated[str, typer.Argument(help="The server.")] = "http://127.0.0.1:8000",
+    model: Annotated[str | None, _in("Server", "Default: the first that it lists.")] = None,
+    api_key: Annotated[str | None, _in("Server", "Its key.", envvar="TANDEM_API_KEY")] = None,
+    endpoint: Annotated[Endpoint, _in("Server", "The route to call.")] = Endpoint.CHAT,
+    timeout: Annotated[float, _in("Server", "Seconds for each request.", min=0)] = 600,
+    concurrency: Annotated[
+        str | None, _in("Load", "Conversations at once; 1,4,16 makes three runs. Default: 8.")
+    ] = None,
+    request_rate: Annotated[str | None, _in("Load", "Or Poisson arrivals a second.")] = None,
+    num_prompts: Annotated[
+        int | None, _in("Load", "Conversations in a run. Default: 32, or the whole file.", min=1)
+    ] = None,
+    workload: Annotated[
+        Workload | None, _in("Workload", "Default: random, or jsonl with --dataset.")
+    ] = None,
+    input_len: Annotated[str, _in("Workload", "New tokens a turn: 128, or 100:1024.")] = "128",
+    output_len: Annotated[str, _in("Workload", "Tokens in an answer, likewise.")] = "64",
+    prefix_len: Annotated[
+        int | None, _in("Workload", "Tokens in the shared prefix. Default: 1024.", min=1, max=2**24)
+    ] = None,
+    turns: Annotated[int | None, _in("Workload", "For multi-turn. Default: 4.", min=1)] = None,
+    dataset: Annotated[Path | None, _in("Workload", "The JSONL file.")] = None,
+    ignore_eos: Annotated[bool, _in("Workload", "Make every answer its full length.")] = True,
+    extra_body: Annotated[str, _in("Workload", "JSON to add to every request.")] = "{}",
+    seed: Annotated[int, _in("Workload", "Fixes lengths and arrival times.")] = 0,
+    max_ttft: Annotated[float | None, _in("Goodput", "To the first token, ms.", min=0)] = None,
+    max_tpot: Annotated[float | None, _in("Goodput", "Per later token, ms.", min=0)] = None,
+    max_latency: Annotated[float | None, _in("Goodput", "For a whole request, ms.", min=0)] = None,
+    json_path: JsonFlag = None,
+    plot_path: PlotFlag = None,
+) -> None:
+    """Load any OpenAI-compatible server, and report throughput, latency and goodput."""
+    from tandem.bench import report
+    from tandem.bench.client import Client, first_model
+    from tandem.bench.load import Load, run_load
+    from tandem.bench.summary import LatencyLimits, summarise
+    from tandem.bench.transport import Server
+    from tandem.bench.workloads import Span, Traffic
+
+    if concurrency and request_rate:
+        raise OptionError("give --concurrency or --request-rate, not both")
+    if request_rate:
+        loads = [Load(rate=rate) for rate in _numbers(request_rate, "--request-rate", float)]
+    else:
+        loads = [Load(concurrency=n) for n in _numbers(concurrency or "8", "--concurrency", int)]
+    workload = _implied_workload(workload, prefix_len, turns, dataset)
+    traffic = Traffic(
+        count=num_prompts,
+        inputs=Span.parse(input_len, "--input-len", floor=workload != Workload.SHARED_PREFIX),
+        outputs=Span.parse(output_len, "--output-len"),
+        prefix=prefix_len or (1024 if workload == Workload.SHARED_PREFIX else 0),
+        turns=turns or (4 if workload == Workload.MULTI_TURN else 1),
+        dataset=dataset,
+        seed=seed,
+    )
+    workloads = [traffic.conversations() for _ in loads]
+    limits = LatencyLimits(max_ttft, max_tpot, max_latency)
+    fields = {"temperature": 0} | ({"ignore_eos": True} if ignore_eos else {})
+    fields |= _json_object(extra_body, "--extra-body")
+    report.check_outputs(json_path, plot_path)
+
+    server = Server(url, api_key, timeout)
+    model = model or asyncio.run(first_model(server))
+    client = Client(server, endpoint == Endpoint.CHAT, {"model": model, **fields})
+    asyncio.run(client.warm_up())
+    runs = []
+    for load, conversations in zip(loads, workloads, strict=True):
+        with report.progress(str(load), sum(map(len, conversations))) as advance:
+            timings = asyncio.run(run_load(client, conversations, load, seed, advance))
+        runs.append(summarise(load, timings, limits))
+
+    report.print_serve_table(runs)
+    if json_path:
+        settings = {"url": server.url, "endpoint": endpoint, "body": client.fields}
+        settings |= {"workload": workload, **asdict(traffic), "limits": asdict(limits)}
+        report.write_json(json_path, "serve", settings, runs)
+    if plot_path:
+        from tandem.bench.plot import plot_serve
+
+        plot_serve(plot_path, f"{model}: {workload} workload", runs)
+    if errors := [r["error"] for run in runs for r in run["requests"] if r["error"]]:
+        raise TandemError(f"{len(errors)} of the requests failed; the first: {errors[0]}")
+
+
+@app.command()
+@with_model_flags
+def offline(
+    model: str,
+    options: dict[str, Any],
+    batch_sizes: Annotated[str, typer.Option(help="Requests at once.")] = "1,2,3,4,6,8,12,16,24,32",
+    input_len: Annotated[int, typer.Option(min=1, help="Tokens in each prompt.")] = 32,
+    output_len: Annotated[int, typer.Option(min=1, help="Tokens decoded for each.")] = 32,
+    repeats: Annotated[int, typer.Option(min=1, help="Runs behind each median.")] = 3,
+    json_path: JsonFlag = None,
+    plot_path: PlotFlag = None,
+) -> None:
+    """Sweep batch sizes on an engine in this process, and show any cliff."""
+    from tandem.bench import report
+    from tandem.bench.offline import start_for, sweep
+    from tandem.frontend.settings import split_options
+
+    sizes = sorted(set(_numbers(batch_sizes, "--batch-sizes", int)))
+    report.check_outputs(json_path, plot_path)
+    engine_options, _ = split_options(model, options)
+    engine = start_for(engine_options, sizes[-1])
+    with report.progress("Requests", repeats * sum(sizes)) as advance:
+        rows = sweep(engine, sizes, input_len, output_len, repeats, advance)
+
+    report.print_offline_table(rows)
+    if json_path:
+        settings = {"input_len": input_len, "output_len": output_len, "repeats": repeats}
+        engine_settings = {"options": asdict(engine_options), "engine": asdict(engine.info)}
+        report.write_json(json_path, "offline", settings | engine_settings, rows)
+    if plot_path:
+        from tandem.bench.plot import plot_offline
+
+        plot_offline(plot_path, f"{Path(model).name} on {engine.info.device}", rows)
+
+
+def _implied_workload(
+    named: Workload | None, prefix_len: int | None, turns: int | None, dataset: Path | None
+) -> Workload:
+    """A flag that only one workload has is enough to choose it."""
+    if named == Workload.JSONL and not dataset:
+        raise OptionError("the jsonl workload needs --dataset FILE")
+    if dataset and (prefix_len or turns or named not in (None, Workload.JSONL)):
+        raise OptionError("--dataset goes with no other workload, nor --prefix-len or --turns")
+    flags = {
+        Workload.JSONL: dataset,
+        Workload.MULTI_TURN: turns,
+        Workload.SHARED_PREFIX: prefix_len,
+    }
+    return named or next((kind for kind, given in flags.items() if given), Workload.RANDOM)
+
+
+def _numbers(text: str, flag: str, kind: type[N]) -> list[N]:
+    try:
+        numbers = [kind(part) for part in text.split(",")]
+    except ValueError:
+        numbers = []
+    if not numbers or not all(0 < number < math.inf for number in numbers):
+        raise OptionError(f"{flag} must be positive numbers such as 8 or 1,4,16, not {text!r}")
+    return numbers
+
+
+def _json_object(text: str, flag: str) -> dict[str, Any]:
+    try:
+        if isinstance(parsed := json.loads(text), dict):
+            return parsed
+    except ValueError as error:
+        raise OptionError(f"{flag} is not JSON: {error}") from None
+    raise OptionError(f"{flag} must be a JSON object")

@@ -1,0 +1,108 @@
+"""`tandem bench`, as it is typed."""
+
+import json
+
+import pytest
+
+from tandem.cli import main
+
+
+@pytest.fixture
+def bench(capsys):
+    def run(*arguments):
+        with pytest.raises(SystemExit) as ended:
+            main(["bench", *map(str, arguments)])
+        return ended.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_serve_writes_a_table_json_and_a_picture(bench, peer, tmp_path):
+    status, table, _ = bench(
+        *f"serve {peer.url} --concurrency 1,3 --num-prompts 4 --output-len 5".split(),
+        *("--max-ttft", 1e9, "--extra-body", '{"temperature": 0.5}'),
+        *("--json", tmp_path / "out.json", "--plot", tmp_path / "out.png", "--api-key", "secret"),
+    )
+    assert status == 0 and "3 at once" in table and "4 / 0" in table
+    assert {(r["model"], r["temperature"], r["ignore_eos"]) for r in peer.seen} == {
+        ("peer-model", 0.5, True)
+    }
+    text = (tmp_path / "out.json").read_text()
+    document = json.loads(text)
+    assert document["format_version"] == 1 and "secret" not in text
+    for run in document["results"]:
+        assert run["output_tokens"] == 20
+        assert run["goodput_per_second"] == run["requests_per_second"]
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("flags", "requests", "last_prompt_words"),
+    [
+        ("--workload random --request-rate 1000", 2, 128),
+        ("--workload shared-prefix --input-len 0", 2, 1024),
+        ("--prefix-len 50 --input-len 7", 2, 57),
+        ("--workload multi-turn --input-len 10 --output-len 2 --concurrency 1", 8, 46),
+        ("--dataset {file} --concurrency 1", 2, 3),
+    ],
+)
+def test_each_workload(bench, peer, tmp_path, flags, requests, last_prompt_words):
+    file = tmp_path / "requests.jsonl"
+    file.write_text('{"prompt": "a"}\n{"prompt": "a b c"}\n{"prompt": "unused"}\n')
+    flags = f"serve {peer.url} --endpoint completions --num-prompts 2 {flags}".format(file=file)
+    assert bench(*flags.split())[0] == 0
+    _warm_up, *timed = peer.seen
+    assert len(timed) == requests
+    assert len(timed[-1]["prompt"].split()) == last_prompt_words
+
+
+def test_failures_are_reported_beside_the_table(bench, peer):
+    def refuse_long_answers(body):
+        peer.raw_reply = b"HTTP/1.1 400 No\r\n\r\ntoo long" if body["max_tokens"] > 2 else None
+
+    peer.before_reply = refuse_long_answers
+    status, table, errors = bench("serve", peer.url, "--num-prompts", 3)
+    assert status == 1 and "0 / 3" in table
+    assert errors.endswith("3 of the requests failed; the first: HTTP 400: too long\n")
+
+
+def test_a_server_that_refuses_everything_stops_the_run_at_once(bench, peer):
+    peer.raw_reply = b"HTTP/1.1 401 No\r\n\r\nwrong key"
+    assert bench("serve", peer.url) == (1, "", f"tandem: {peer.url}/v1: HTTP 401: wrong key\n")
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--concurrency 0", "--concurrency must be positive"),
+        ("--request-rate nan", "--request-rate must be positive"),
+        ("--concurrency 2 --request-rate 2", "not both"),
+        ("--input-len 0", "--input-len must be"),
+        ("--num-prompts 1000000000", "would not fit in memory"),
+        ("--workload jsonl", "needs --dataset"),
+        ("--dataset none.jsonl", "cannot read none.jsonl"),
+        ("--dataset none.jsonl --turns 2", "no other workload"),
+        ("--extra-body [1]", "must be a JSON object"),
+        ("--json no/such/folder.json", "cannot write"),
+        ("--plot picture.txt", "must end in"),
+    ],
+)
+def test_bad_flags_are_refused_before_anything_is_sent(bench, peer, flags, cause):
+    status, _, errors = bench("serve", peer.url, *flags.split())
+    assert status == 2 and cause in errors and errors.count("\n") == 1
+    assert not peer.seen
+
+
+def test_offline(bench, tiny_model, tmp_path):
+    status, table, _ = bench(
+        *("offline", tiny_model("llama"), "--json", tmp_path / "o.json"),
+        *("--plot", tmp_path / "o.svg", "--device", "cpu", "--threads", 1),
+        *("--batch-sizes", "70,1", "--input-len", 4, "--output-len", 2, "--repeats", 2),
+    )
+    assert status == 0 and "Decode, tokens/s" in table
+    document = json.loads((tmp_path / "o.json").read_text())
+    assert [(r["batch_size"], len(r["decode_samples"])) for r in document["results"]] == [
+        (1, 2),
+        (70, 2),
+    ]
+    assert "<svg" in (tmp_path / "o.svg").read_text()
