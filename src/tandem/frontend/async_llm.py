@@ -77,7 +77,7 @@ class AsyncLLM:
 
     def shutdown(self) -> None:
         """Ends the worker process. Open streams raise EngineError."""
-        self._service.dispatcher.close()
+        self._service.close()
 
     def __enter__(self) -> Self:
         return self

@@ -2,13 +2,20 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from typing import Protocol
 
 from tandem.errors import RequestError, TandemError
 from tandem.frontend.choice import Choice
 from tandem.messages import TokenScore, Update
 from tandem.placement.dispatcher import Dispatcher
+
+
+class Observer(Protocol):
+    def first_update(self, choice: Choice, seconds: float) -> None: ...
+
+    def token_gap(self, seconds: float) -> None: ...
 
 
 @dataclass(slots=True)
@@ -44,16 +51,13 @@ class _Progress:
 
 
 class Generation:
-    """Takes in updates as they arrive, so a slow reader holds up nothing and gets longer deltas.
-
-    `on_gap` is told the seconds between a choice's updates.
-    """
+    """Takes in updates as they arrive, so a slow reader holds up nothing and gets longer deltas."""
 
     def __init__(
         self,
         dispatcher: Dispatcher,
         choices: list[Choice],
-        on_gap: Callable[[float], None] | None = None,
+        observer: Observer | None = None,
     ) -> None:
         self.choices = choices
         self.submitted_at = time.monotonic()
@@ -62,7 +66,7 @@ class Generation:
         self.error: TandemError | None = None
 
         self._dispatcher = dispatcher
-        self._on_gap = on_gap
+        self._observer = observer
         self._loop = asyncio.get_running_loop()
         self._running = {c.request.id: _Progress(i, c) for i, c in enumerate(choices)}
         self._unread: dict[int, _Progress] = {}
@@ -94,10 +98,11 @@ class Generation:
         progress = self._unread[update.id] = self._running[update.id]
         choice = progress.choice
         choice.absorb(update)
-        if not progress.heard_at:
-            self.first_update_at = self.first_update_at or now
-        elif self._on_gap:
-            self._on_gap(now - progress.heard_at)
+        if self._observer and progress.heard_at:
+            self._observer.token_gap(now - progress.heard_at)
+        elif self._observer:
+            self._observer.first_update(choice, now - self.submitted_at)
+        self.first_update_at = self.first_update_at or now
         progress.heard_at = self.last_update_at = now
 
         if choice.finish_reason == "error":

@@ -10,6 +10,13 @@ if TYPE_CHECKING:
     from tandem.text.tokenizer import Tokenizer
 
 
+def ranked_tokens(chosen: int, score: TokenScore) -> list[tuple[int, float, int]]:
+    """Id, logprob and rank: of the chosen token, then of the likeliest others."""
+    likeliest = enumerate(zip(score.top_ids, score.top_logprobs, strict=True), start=1)
+    others = [(token, logprob, rank) for rank, (token, logprob) in likeliest if token != chosen]
+    return [(chosen, score.logprob, score.rank), *others]
+
+
 class OutputBuilder:
     """For one prompt. A stream asks again and again, so logprobs are converted only once."""
 
@@ -53,9 +60,6 @@ class OutputBuilder:
         )
 
     def _alternatives(self, chosen: int, score: TokenScore) -> dict[int, Logprob]:
-        ranked = [(chosen, score.logprob, score.rank)]
-        ranked += zip(
-            score.top_ids, score.top_logprobs, range(1, len(score.top_ids) + 1), strict=True
-        )
+        ranked = ranked_tokens(chosen, score)
         label = self._tokenizer.token_label if self._tokenizer else lambda token_id: None
         return {token: Logprob(logprob, rank, label(token)) for token, logprob, rank in ranked}

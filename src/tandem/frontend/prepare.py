@@ -39,7 +39,8 @@ class Preparer:
             raise RequestError(f"expected SamplingParams, not {type(params).__name__}")
         check_params(params)
         prompt = self.prompt(given, params.truncate_prompt_tokens, add_special)
-        return self.choices(prompt, params, priority=priority)
+        grammar = self.grammar(params, "structured_outputs")
+        return self.choices(prompt, params, priority=priority, grammar=grammar)
 
     def prompt(self, given: Any, keep_last: int | None = None, add_special: bool = True) -> Prompt:
         """From a string, token ids, or a dict with `prompt` or `prompt_token_ids`."""
@@ -79,8 +80,6 @@ class Preparer:
     ) -> list[Choice]:
         """One for each of `n`. `shown_ids` are special tokens to keep in the text regardless."""
         check_integer("priority", priority, -(2**63), 2**63 - 1)
-        if grammar is None and params.structured_outputs is not None:
-            grammar = self._grammar(params)
 
         eos_ids = self._model.eos_token_ids
         # A finished grammar allows nothing else, so it cannot ignore the end of the sequence.
@@ -131,6 +130,16 @@ class Preparer:
             for i, request in enumerate(requests)
         ]
 
+    def grammar(self, params: SamplingParams, param: str) -> str | None:
+        """`param` is the caller's name for the structured output, for errors."""
+        if params.structured_outputs is None:
+            return None
+        from tandem.text.grammar import checked_grammar, output_rule
+
+        self._model.require_tokenizer(param)
+        rule = output_rule(vars(params.structured_outputs), param)
+        return checked_grammar(f"start: {rule}", param)
+
     def checked_ids(self, given: Any, name: str) -> list[int]:
         """A copy, of plain integers that the model has embeddings for."""
         if isinstance(given, np.ndarray):
@@ -148,13 +157,6 @@ class Preparer:
             f"{name} may hold only token ids, which are integers from 0 to {self._vocab_size - 1}",
             name,
         )
-
-    def _grammar(self, params: SamplingParams) -> str:
-        from tandem.text.grammar import checked_grammar, output_rule
-
-        self._model.require_tokenizer("structured_outputs")
-        rule = output_rule(vars(params.structured_outputs), "structured_outputs")
-        return checked_grammar(f"start: {rule}", "structured_outputs")
 
     def _encode(self, text: str, add_special: bool, keep_last: int | None) -> list[int]:
         tokenizer = self._model.require_tokenizer("prompt")

@@ -27,6 +27,7 @@ class ModelProfile:
     """The text libraries are imported as they are needed: token ids alone need none of them."""
 
     def __init__(self, engine: EngineOptions, options: FrontOptions) -> None:
+        self.name = engine.model
         self.options = options
         checkpoint = open_checkpoint(engine.model, engine.revision, engine.load_format)
         self.sampling_defaults = _sampling_defaults(checkpoint.generation)

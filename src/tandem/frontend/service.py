@@ -38,3 +38,8 @@ class Service:
             self._process.close()
             raise
         self.preparer = Preparer(self.model, self.dispatcher.info)
+
+    def close(self) -> None:
+        if hasattr(self, "dispatcher"):
+            self.dispatcher.close()
+        self._process.close()

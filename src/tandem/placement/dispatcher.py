@@ -175,7 +175,8 @@ class Dispatcher:
             stuck = len(entry.generated) == entry.length_at_crash
             entry.crashes = entry.crashes + 1 if stuck else 1
             entry.length_at_crash = len(entry.generated)
-            if entry.crashes >= _MAX_CRASHES and self._open.pop(request_id, None):
+            if entry.crashes >= _MAX_CRASHES:
+                self.abort(request_id)
                 entry.listener.fail(EngineError(f"the engine {ending}, {entry.crashes} times over"))
         self._restart()
 

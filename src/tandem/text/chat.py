@@ -70,7 +70,7 @@ class ChatFormat:
         markers = [THINK, END_THINK] if shape.thinking != "never" else []
         if shape.tool_format:
             markers += [shape.tool_format.opener, *shape.tool_format.other_markers]
-        return self._tokenizer.special_ids.intersection(map(self._tokenizer.token_id, markers))
+        return self._tokenizer.special_ids & self._tokenizer.token_ids(markers)
 
     def grammar(self, shape: ReplyShape, answer: str | None, must_call: bool) -> str | None:
         """Lark for a whole reply, or None if it is free. `answer` is the rule for its content."""

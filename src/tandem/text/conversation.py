@@ -8,8 +8,8 @@ from tandem.errors import RequestError
 
 Message = dict[str, Any]
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+ROLES = ("system", "developer", "user", "assistant", "tool")
+_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
 
 
 def normalize_messages(messages: Sequence[Any]) -> list[Message]:
@@ -34,18 +34,19 @@ def _part_text(part: Any, where: str) -> str:
     kind = part.get("type", "text") if isinstance(part, Mapping) else None
     if not isinstance(kind, str):
         _refuse(f"{where} must be an object with a type")
-    if kind not in _TEXT_KEYS:
+    if kind not in _TEXT_PARTS:
         _refuse(f"{where} has type {kind[:40]!r}, but only text is supported")
-    if not isinstance(text := part.get(_TEXT_KEYS[kind]), str):
-        _refuse(f"{where}.{_TEXT_KEYS[kind]} must be a string")
+    key = "refusal" if kind == "refusal" else "text"
+    if not isinstance(text := part.get(key), str):
+        _refuse(f"{where}.{key} must be a string")
     return text
 
 
 def _message(given: Any, where: str) -> Message:
     if not isinstance(given, Mapping):
         _refuse(f"{where} must be an object with a role and content")
-    if given.get("role") not in _ROLES:
-        _refuse(f"{where}.role must be one of {', '.join(_ROLES)}")
+    if given.get("role") not in ROLES:
+        _refuse(f"{where}.role must be one of {', '.join(ROLES)}")
     # Templates test whether keys are present, so null ones must go.
     message = {key: value for key, value in given.items() if value is not None}
     if message["role"] == "developer":

@@ -1,7 +1,7 @@
 """A checkpoint's tokenizer, with the exact bytes behind every token."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -68,8 +68,9 @@ class Tokenizer:
         }
         self._add_missing_tokens(config.get("added_tokens_decoder") or {})
         self._added = backend.get_added_tokens_decoder()
-        named_ids = {backend.token_to_id(token) for token in self.named_tokens.values()} - {None}
-        self.special_ids = frozenset(i for i, t in self._added.items() if t.special) | named_ids
+        self.special_ids = self.token_ids(self.named_tokens.values()).union(
+            token_id for token_id, token in self._added.items() if token.special
+        )
         self.eos_token_id = self.token_id(self.named_tokens.get("eos_token", ""))
         self.size = max(backend.get_vocab_size(False), max(self._added, default=-1) + 1)
 
@@ -90,6 +91,10 @@ class Tokenizer:
 
     def token_id(self, token: str) -> int | None:
         return self._backend.token_to_id(token)
+
+    def token_ids(self, tokens: Iterable[str]) -> frozenset[int]:
+        """Of those that are single tokens."""
+        return frozenset(i for i in map(self.token_id, tokens) if i is not None)
 
     def token_label(self, token_id: int) -> str:
         """One token's text, with escapes for any bytes that are only part of a character."""

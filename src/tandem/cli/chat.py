@@ -1,0 +1,92 @@
+"""`tandem chat`"""
+
+import asyncio
+import importlib
+import re
+import sys
+import time
+from contextlib import aclosing, suppress
+from dataclasses import replace
+from typing import Annotated, Any
+
+import typer
+
+import tandem
+from tandem.cli.flags import with_model_flags
+from tandem.errors import RequestError
+
+# A model's text must not be able to send the terminal commands.
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+@with_model_flags
+def chat(
+    model: str,
+    options: dict[str, Any],
+    system_prompt: Annotated[str | None, typer.Option(help="The system message.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="Default: the model's own.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="The longest answer.")] = None,
+) -> None:
+    """Talk to a model in the terminal. Ctrl-C stops an answer, /clear forgets, Ctrl-D leaves."""
+    given: dict[str, Any] = {"max_tokens": max_tokens}
+    given |= {} if temperature is None else {"temperature": temperature}
+    tandem.SamplingParams(**given)  # Refuses a bad value before the model loads.
+    opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
+    interactive = sys.stdin.isatty()
+    if interactive:
+        with suppress(ImportError):
+            importlib.import_module("readline")  # Gives `input` editing and history.
+
+    with tandem.AsyncLLM(model, **options) as llm, asyncio.Runner() as runner:
+        params = replace(llm.get_default_sampling_params(), **given)
+        history = list(opening)
+        if interactive:
+            _note(f"{model}. Ctrl-C stops an answer, /clear forgets, Ctrl-D leaves.")
+        while (line := _read("\n> " if interactive else "")) not in (None, "/exit", "/quit"):
+            if line == "/clear":
+                history = list(opening)
+            elif line:
+                question, pieces = {"role": "user", "content": line}, list[str]()
+                try:
+                    runner.run(_answer(llm, [*history, question], params, pieces))
+                except KeyboardInterrupt:
+                    _note("\n[stopped]")
+                except RequestError as error:
+                    if not interactive:
+                        raise
+                    _note(f"{error}{'. /clear starts again.' if error.code else ''}")
+                    continue
+                history += [question, {"role": "assistant", "content": "".join(pieces)}]
+
+
+def _read(prompt: str) -> str | None:
+    try:
+        return input(prompt).strip()
+    except EOFError:
+        return None
+
+
+def _note(text: str) -> None:
+    typer.secho(text, dim=True, err=True)
+
+
+async def _answer(
+    llm: "tandem.AsyncLLM",
+    messages: list[dict[str, str]],
+    params: "tandem.SamplingParams",
+    pieces: list[str],
+) -> None:
+    """Fills `pieces` as it goes, so that an interrupted answer is kept too."""
+    started, first_at, first_count, shown = time.perf_counter(), 0.0, 0, 0
+    async with aclosing(llm.chat(messages, params)) as results:
+        async for result in results:
+            [output] = result.outputs
+            if not first_at:
+                first_at, first_count = time.perf_counter(), len(output.token_ids)
+            pieces.append(output.text[shown:])
+            shown = len(output.text)
+            print(_CONTROL_CHARACTERS.sub("", pieces[-1]), end="", flush=True)
+    count, seconds = len(output.token_ids), time.perf_counter() - first_at
+    rate = f", {(count - first_count) / seconds:.1f} tokens/s" if count > first_count else ""
+    print(flush=True)
+    _note(f"[{count} tokens{rate}, first token in {first_at - started:.2f} s]")

@@ -1,0 +1,111 @@
+"""The flags of every command that loads a model. Names follow vLLM's."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Annotated, Any
+
+import typer
+
+from tandem.errors import OptionError
+
+_QUANTITY = re.compile(r"(\d+(?:\.\d+)?) ?(?:([kKmMgGtT])(iB|B)?)?")
+_MODEL, _DEVICE, _CAPACITY = "Model", "Device", "Scheduling and memory"
+
+
+def parse_quantity(text: str, flag: str) -> int:
+    """As in vLLM, 32k is 32,000 and 32K is 32,768. GB and GiB mean what they say."""
+    match = _QUANTITY.fullmatch(text.strip().replace("_", ""))
+    if match is None or ("." in match[1] and not match[2]):
+        raise OptionError(f"{flag} must be a number such as 4096, 32k or 8GiB, not {text!r}")
+    number, prefix, unit = match.groups()
+    binary = unit == "iB" or (prefix and prefix.isupper() and not unit)
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    return int(Decimal(number) * (1024 if binary else 1000) ** power)
+
+
+def _flag(panel: str, description: str, *names: str, **settings: Any) -> Any:
+    return typer.Option(*names, help=description, rich_help_panel=panel, **settings)
+
+
+def _hidden(*names: str) -> Any:
+    return typer.Option(*names, hidden=True)
+
+
+def _model_flags(
+    model: Annotated[
+        str | None, typer.Argument(help="A name on the Hugging Face hub, a folder or a GGUF file.")
+    ] = None,
+    model_flag: Annotated[str | None, _flag(_MODEL, "The same, as a flag.", "--model")] = None,
+    revision: Annotated[str | None, _flag(_MODEL, "A branch, tag or commit on the hub.")] = None,
+    load_format: Annotated[str, _flag(_MODEL, "auto, or dummy for random weights.")] = "auto",
+    dtype: Annotated[str, _flag(_MODEL, "The number type to compute in.")] = "auto",
+    quantization: Annotated[
+        str | None, _flag(_MODEL, "Quantize the weights at load.", "--quantization", "-q")
+    ] = None,
+    tokenizer: Annotated[str | None, _flag(_MODEL, "Another model's tokenizer.")] = None,
+    skip_tokenizer_init: Annotated[
+        bool, _flag(_MODEL, "Take and return token ids alone.", "--skip-tokenizer-init")
+    ] = False,
+    chat_template: Annotated[str | None, _flag(_MODEL, "A Jinja template, or its file.")] = None,
+    seed: Annotated[int | None, _flag(_MODEL, "Seeds the requests that have no seed.")] = None,
+    device: Annotated[str, _flag(_DEVICE, "auto, cpu, cuda, cuda:N, mps or portable.")] = "auto",
+    threads: Annotated[
+        int | None, _flag(_DEVICE, "CPU threads. Default: the usable cores.")
+    ] = None,
+    enforce_eager: Annotated[
+        bool, _flag(_DEVICE, "Do without CUDA graphs.", "--enforce-eager")
+    ] = False,
+    deterministic: Annotated[
+        bool | None, _flag(_DEVICE, "Bit-identical logits in any batch.", "--deterministic")
+    ] = None,
+    max_model_len: Annotated[
+        str | None, _flag(_CAPACITY, "The context in tokens, such as 8192 or 32k.")
+    ] = None,
+    max_num_seqs: Annotated[int | None, _flag(_CAPACITY, "Sequences that run at once.")] = None,
+    max_num_batched_tokens: Annotated[str | None, _flag(_CAPACITY, "Tokens in one step.")] = None,
+    scheduling_policy: Annotated[
+        str, _flag(_CAPACITY, "fcfs, shortest-prefill, round-robin, priority or static.")
+    ] = "fcfs",
+    gpu_memory_utilization: Annotated[
+        float | None, _flag(_CAPACITY, "The share of the GPU's memory to use. Default: 0.9.")
+    ] = None,
+    kv_cache_memory_bytes: Annotated[
+        str | None, _flag(_CAPACITY, "The KV cache's size, such as 4GiB.")
+    ] = None,
+    kv_cache_dtype: Annotated[str, _flag(_CAPACITY, "The KV cache's number type.")] = "auto",
+    enable_prefix_caching: Annotated[bool, _flag(_CAPACITY, "Reuse earlier prompts' KV.")] = True,
+    speculative_config: Annotated[str | None, _hidden()] = None,
+    tensor_parallel_size: Annotated[int, _hidden("--tensor-parallel-size", "-tp")] = 1,
+    enable_chunked_prefill: Annotated[bool, _hidden("--enable-chunked-prefill")] = True,
+    trust_remote_code: Annotated[bool, _hidden("--trust-remote-code")] = False,
+) -> None:
+    """Only its signature is used."""
+
+
+def with_model_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the flags to a command whose first parameters are `model` and `options`, as for LLM."""
+    shared = inspect.signature(_model_flags).parameters
+    own = list(inspect.signature(command).parameters.values())[2:]
+
+    @functools.wraps(command)
+    def wrapper(**flags: Any) -> None:
+        options = {name: flags.pop(name) for name in shared}
+        models = {options.pop("model"), options.pop("model_flag")} - {None}
+        if len(models) != 1:
+            raise OptionError("name one model, such as HuggingFaceTB/SmolLM2-360M-Instruct")
+        if options.pop("speculative_config") is not None:
+            raise OptionError("--speculative-config: this version has no speculative decoding")
+        if options["max_model_len"] in ("auto", "-1"):
+            options["max_model_len"] = None
+        for name in ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes"):
+            if options[name] is not None:
+                options[name] = parse_quantity(options[name], f"--{name.replace('_', '-')}")
+        command(models.pop(), options, **flags)
+
+    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *shared.values())]
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper

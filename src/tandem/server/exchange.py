@@ -1,0 +1,62 @@
+"""What a protocol must supply: its request as choices, and their deltas as its response."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from tandem.frontend.choice import Choice
+from tandem.frontend.generation import Delta, Generation
+from tandem.frontend.service import Service
+from tandem.server.errors import ApiError
+from tandem.server.fields import GenerationBody
+
+
+class Exchange(ABC):
+    """One request and its response. The constructor validates and tokenizes, off the event loop."""
+
+    BODY: ClassVar[type[GenerationBody]]
+    ID_PREFIX: ClassVar[str]
+
+    choices: list[Choice]
+    generation: Generation
+    """Set once the choices are running."""
+
+    def __init__(self, body: Any, service: Service, model_name: str) -> None:
+        self.id = new_id(self.ID_PREFIX)
+        self.created = int(time.time())
+        self.model_name = model_name
+        self.streaming = bool(body.stream)
+
+    @abstractmethod
+    def whole(self, deltas: list[Delta]) -> dict[str, Any]:
+        """The body of a response that is not streamed, from one complete delta per choice."""
+
+    def opening_events(self) -> bytes:
+        return b""
+
+    @abstractmethod
+    def events(self, delta: Delta) -> bytes: ...
+
+    @abstractmethod
+    def closing_events(self) -> bytes: ...
+
+    @abstractmethod
+    def error_events(self, error: ApiError) -> bytes:
+        """For a failure after the stream's 200."""
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(choice.request.prompt_len for choice in self.choices if choice.index == 0)
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(choice.cached_tokens for choice in self.choices if choice.index == 0)
+
+    @property
+    def output_tokens(self) -> int:
+        return sum(len(choice.token_ids) for choice in self.choices)
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)

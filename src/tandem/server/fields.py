@@ -1,0 +1,171 @@
+"""The request fields that the protocols share, and their translation to `SamplingParams`."""
+
+from typing import Any, ClassVar, Literal
+
+import msgspec
+
+from tandem.errors import RequestError
+from tandem.frontend.params import SamplingParams, StructuredOutputsParams
+
+_SAME_NAME = (
+    "min_tokens",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+    "logit_bias",
+    "seed",
+    "allowed_token_ids",
+    "stop",
+    "stop_token_ids",
+    "ignore_eos",
+    "skip_special_tokens",
+    "include_stop_str_in_output",
+    "truncate_prompt_tokens",
+)
+
+
+class Fields(msgspec.Struct):
+    """Null means absent, and unknown keys are ignored."""
+
+
+class Constraint(Fields):
+    json: dict[str, Any] | str | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+
+
+class SchemaHolder(Fields):
+    schema: dict[str, Any] | None = None
+
+
+class OutputFormat(SchemaHolder, kw_only=True):
+    """Chat completions wrap the schema in `json_schema`; the other protocols do not."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: SchemaHolder | None = None
+
+
+class StreamOptions(Fields):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class GenerationBody(Fields, kw_only=True):
+    """What every generating route takes."""
+
+    UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "use_beam_search": (False,),
+        "bad_words": ([],),
+        "typical_p": (1,),
+        "mirostat": (0,),
+    }
+    """Fields that would change the answer, each with the values at which it would not."""
+
+    model: str | None = None
+    stream: bool | None = None
+    priority: int | None = None
+    cache_salt: str | None = None
+
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    repeat_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
+    seed: int | None = None
+    allowed_token_ids: list[int] | None = None
+
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    truncate_prompt_tokens: int | None = None
+
+    structured_outputs: Constraint | None = None
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    json_schema: dict[str, Any] | None = None
+    grammar: str | None = None
+
+    def sampling_params(
+        self, defaults: dict[str, Any], own: dict[str, tuple[str, Any]]
+    ) -> SamplingParams:
+        """`own` adds a protocol's fields: from our name to the caller's name and value."""
+        given = {name: (name, getattr(self, name)) for name in _SAME_NAME}
+        if self.repetition_penalty is None:
+            given["repetition_penalty"] = ("repeat_penalty", self.repeat_penalty)
+        given |= {name: pair for name, pair in own.items() if pair[1] is not None}
+        values = {name: value for name, (_, value) in given.items() if value is not None}
+        try:
+            return SamplingParams(**{"max_tokens": None, **defaults, **values})
+        except RequestError as error:
+            ours = error.param or ""
+            theirs = given[ours][0] if ours in given else ours
+            raise RequestError(str(error).replace(ours, theirs, 1), theirs) from None
+
+    def constraint(self, name: str, output: OutputFormat | None) -> tuple[str, Any]:
+        """The one field, of the many spellings, that asks for structured output."""
+        found: dict[str, dict[str, Any]] = {
+            field: {kind: value}
+            for field, kind, value in (
+                ("guided_json", "json", self.guided_json),
+                ("guided_regex", "regex", self.guided_regex),
+                ("guided_choice", "choice", self.guided_choice),
+                ("guided_grammar", "grammar", self.guided_grammar),
+                ("json_schema", "json", self.json_schema),
+                ("grammar", "grammar", self.grammar or None),
+            )
+            if value is not None
+        }
+        if self.structured_outputs:
+            found["structured_outputs"] = msgspec.structs.asdict(self.structured_outputs)
+        if output and (schema := (output.json_schema or output).schema) is not None:
+            found |= {name: {"json": schema}} if output.type != "text" else {}
+        elif output and output.type == "json_schema":
+            raise RequestError(f"{name} of type json_schema needs a schema", name)
+        elif output and output.type == "json_object" and not found:
+            found[name] = {"json_object": True}
+        if len(found) > 1:
+            raise RequestError(f"give only one of {' and '.join(found)}", next(iter(found)))
+        for field, constraint in found.items():
+            return field, StructuredOutputsParams(**constraint)
+        return name, None
+
+
+class OpenAIBody(GenerationBody, kw_only=True):
+    """What chat completions and completions both take."""
+
+    n: int | None = None
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    n_predict: int | None = None
+    response_format: OutputFormat | None = None
+    stream_options: StreamOptions | None = None
+    echo: bool | None = None
+    prompt_logprobs: int | None = None
+    add_special_tokens: bool | None = None
+    return_token_ids: bool | None = None
+
+    def own_fields(self) -> dict[str, tuple[str, Any]]:
+        lengths = ("max_completion_tokens", "max_tokens", "n_predict")
+        name = next((name for name in lengths if getattr(self, name) is not None), "max_tokens")
+        length = getattr(self, name)
+        return {
+            "n": ("n", self.n),
+            "max_tokens": (name, 2**62 if length == -1 and name == "n_predict" else length),
+            "prompt_logprobs": ("prompt_logprobs", self.prompt_logprobs),
+            "structured_outputs": self.constraint("response_format", self.response_format),
+        }

@@ -1,0 +1,141 @@
+"""Prometheus metrics. Those that vLLM has keep its names, so that its dashboards work."""
+
+import itertools
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+
+from tandem.frontend.choice import Choice
+from tandem.frontend.generation import Generation
+from tandem.placement.dispatcher import Dispatcher
+
+_SECONDS = [
+    round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 5, 7.5)
+]
+_TOKENS = [float(step * 10**power) for power in range(6) for step in (1, 2, 5)]
+
+
+class _Histogram:
+    """The library's takes a lock and scans its buckets, which is too slow for every token."""
+
+    def __init__(self, name: str, description: str, bounds: list[float]) -> None:
+        self._name, self._description, self._bounds = name, description, bounds
+        self._counts = [0] * (len(bounds) + 1)
+        self._sum = 0.0
+
+    def observe(self, value: float) -> None:
+        self._counts[bisect_left(self._bounds, value)] += 1
+        self._sum += value
+
+    def family(self, model_name: str) -> Metric:
+        edges = [*map(str, self._bounds), "+Inf"]
+        buckets = list(zip(edges, itertools.accumulate(self._counts), strict=True))
+        family = HistogramMetricFamily(self._name, self._description, labels=["model_name"])
+        family.add_metric([model_name], buckets, self._sum)
+        return family
+
+
+class Metrics:
+    def __init__(self, model_name: str, dispatcher: Dispatcher) -> None:
+        self._model_name = model_name
+        self._dispatcher = dispatcher
+        self._prompt_tokens = 0
+        self._finished = Counter({"stop": 0, "length": 0, "abort": 0})
+        self._failed = 0
+        self.responses: Counter[str] = Counter()
+        """By HTTP status."""
+
+        self._histograms: list[_Histogram] = []
+        new = self._new_histogram
+        self._first_token = new("time_to_first_token_seconds", "From queueing to the first token")
+        self._gap = new("inter_token_latency_seconds", "Between one sequence's steps")
+        self._latency = new("e2e_request_latency_seconds", "From queueing to the last token")
+        self._queue = new("request_queue_time_seconds", "From queueing to the first step")
+        self._prompt_length = new("request_prompt_tokens", "Prompt length", _TOKENS)
+        self._output_length = new("request_generation_tokens", "Answer length", _TOKENS)
+        self.token_gap = self._gap.observe
+
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+
+    def first_update(self, choice: Choice, seconds: float) -> None:
+        if choice.admission:
+            self._first_token.observe(seconds)
+            self._queue.observe(choice.admission.queued_seconds)
+            self._prompt_tokens += choice.request.prompt_len if choice.index == 0 else 0
+
+    def ended(self, generation: Generation) -> None:
+        for choice in generation.choices:
+            if generation.error:
+                self._failed += 1
+                continue
+            self._finished[choice.finish_reason or "abort"] += 1
+            if choice.finish_reason:
+                self._latency.observe(generation.last_update_at - generation.submitted_at)
+                self._prompt_length.observe(choice.request.prompt_len)
+                self._output_length.observe(len(choice.token_ids))
+
+    def exposition(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        dispatcher, stats, info = self._dispatcher, self._dispatcher.stats, self._dispatcher.info
+        # The engine has not yet seen requests that wait for a grammar or a restart.
+        waiting = max(stats.waiting, len(dispatcher) - stats.running)
+        pages = {
+            "in_use": stats.pages_in_use,
+            "cached": stats.pages_cached,
+            "free": stats.pages_free,
+        }
+        family = self._family
+        yield family("vllm:num_requests_running", "Sequences in the batch", stats.running)
+        yield family("vllm:num_requests_waiting", "Sequences in the queue", waiting)
+        usage = stats.pages_in_use / info.kv_pages
+        yield family("vllm:kv_cache_usage_perc", "Share of KV pages in use, from 0 to 1", usage)
+        yield family("tandem:kv_pages", "KV pages by state", pages, "state")
+        yield family("tandem:engine_up", "1 while the engine can serve", dispatcher.ready)
+        yield family("tandem:engine_info", "The engine's backend", {info.backend: 1}, "backend")
+        for name, description, value in (
+            ("vllm:prompt_tokens", "Prompt tokens, cached or not", self._prompt_tokens),
+            ("vllm:generation_tokens", "Tokens generated", stats.generated_tokens),
+            ("vllm:prefix_cache_queries", "Tokens looked up", stats.prefix_queried_tokens),
+            ("vllm:prefix_cache_hits", "Tokens found in the cache", stats.prefix_hit_tokens),
+            ("vllm:num_preemptions", "Sequences put back in the queue", stats.preemptions),
+            ("vllm:spec_decode_num_draft_tokens", "Draft tokens proposed", 0),
+            ("vllm:spec_decode_num_accepted_tokens", "Draft tokens accepted", 0),
+            ("tandem:steps", "Engine steps", stats.steps),
+            ("tandem:computed_tokens", "Positions run through the model", stats.computed_tokens),
+            ("tandem:engine_restarts", "Restarts of the engine's process", dispatcher.restarts),
+            ("tandem:request_failures", "Sequences that ended in an error", self._failed),
+        ):
+            yield family(f"{name}_total", description, value)
+        yield family(
+            "vllm:request_success_total", "Sequences ended", self._finished, "finished_reason"
+        )
+        yield family("tandem:http_responses_total", "Logged responses", self.responses, "status")
+        for histogram in self._histograms:
+            yield histogram.family(self._model_name)
+
+    def _new_histogram(
+        self, name: str, description: str, bounds: list[float] = _SECONDS
+    ) -> _Histogram:
+        self._histograms.append(_Histogram(f"vllm:{name}", description, bounds))
+        return self._histograms[-1]
+
+    def _family(
+        self, name: str, description: str, value: float | dict[str, int], label: str = ""
+    ) -> Metric:
+        kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+        family = kind(name, description, labels=["model_name", label][: 2 if label else 1])
+        for key, number in (value if isinstance(value, dict) else {"": value}).items():
+            family.add_metric([self._model_name, key], number)
+        return family

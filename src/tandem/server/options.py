@@ -1,0 +1,26 @@
+"""How the HTTP server is set up, and the limits that it holds requests to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+MAX_BODY_BYTES = 32 << 20
+MAX_JSON_DEPTH = 128
+MAX_SEQUENCES_PER_REQUEST = 1024
+MAX_TOKENIZED_CHARACTERS = 4 << 20
+MAX_DETOKENIZED_TOKENS = 1 << 20
+MAX_TOOLS = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    model_names: Sequence[str]
+    """Requests may use any. Answers and metrics carry the first."""
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_keys: Sequence[str] = ()
+    allowed_origins: Sequence[str] = ()
+    max_queued_requests: int = 4096
+    shutdown_timeout: float = 30.0
+    log_requests: bool = True
+    trace: Path | None = None

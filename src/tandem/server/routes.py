@@ -1,0 +1,125 @@
+"""Every route, and what answers it."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import resources
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.responses import Response
+
+import tandem
+from tandem.frontend.service import Service
+from tandem.server import messages, tokens
+from tandem.server.chat import ChatCompletion
+from tandem.server.completions import Completion
+from tandem.server.errors import ApiError
+from tandem.server.exchange import Exchange
+from tandem.server.metrics import Metrics
+from tandem.server.options import ServerOptions
+from tandem.server.responses import ModelResponse
+from tandem.server.wire import json_response
+
+_PAGE_HEADERS = {
+    "content-security-policy": "default-src 'self'; img-src 'self'; frame-ancestors 'none'",
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",
+}
+_PAGE_FILES = {
+    "index.html": "text/html",
+    "style.css": "text/css",
+    "icon.svg": "image/svg+xml",
+    "chat.js": "text/javascript",
+    "engine.js": "text/javascript",
+    "api.js": "text/javascript",
+}
+
+
+@dataclass(frozen=True)
+class Get:
+    summary: str
+    answer: Callable[[str], Response]
+    """Given what stands for the `{...}` that ends the path, if any."""
+    needs_key: bool = True
+
+
+@dataclass(frozen=True)
+class Post:
+    summary: str
+    body: type[Any]
+    answer: Callable[[Any, Service], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Generate:
+    summary: str
+    exchange: type[Exchange]
+
+    @property
+    def body(self) -> type[Any]:
+        return self.exchange.BODY
+
+
+Route = Get | Post | Generate
+
+
+def check_model_name(name: str | None, options: ServerOptions) -> None:
+    if name and name not in options.model_names:
+        served = ", ".join(options.model_names)
+        message = f"the model {name[:200]!r} does not exist; this server has {served}"
+        raise ApiError(404, message, "model", "model_not_found")
+
+
+def make_routes(service: Service, options: ServerOptions, metrics: Metrics) -> dict[str, Route]:
+    started = int(time.time())
+
+    def model_card(name: str) -> dict[str, Any]:
+        check_model_name(name, options)
+        return {
+            "id": name,
+            "object": "model",
+            "created": started,
+            "owned_by": "tandem",
+            "root": service.model.name,
+            "max_model_len": service.dispatcher.info.max_model_len,
+        }
+
+    def models(_: str) -> Response:
+        return json_response({"object": "list", "data": list(map(model_card, options.model_names))})
+
+    def health(_: str) -> Response:
+        if not service.dispatcher.ready:
+            raise ApiError(503, "the engine is not running", code="engine_unavailable")
+        return json_response({"status": "ok"})
+
+    def exposition(_: str) -> Response:
+        return Response(metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
+
+    return {
+        "/v1/chat/completions": Generate("OpenAI chat completions", ChatCompletion),
+        "/v1/completions": Generate("OpenAI completions", Completion),
+        "/v1/responses": Generate("OpenAI Responses, without stored state", ModelResponse),
+        "/v1/messages": Generate("Anthropic Messages", messages.Message),
+        "/v1/messages/count_tokens": Post(
+            "The length of a Messages prompt", messages.Message.BODY, messages.count_tokens
+        ),
+        "/tokenize": Post("Text or messages to token ids", tokens.TokenizeBody, tokens.tokenize),
+        "/detokenize": Post("Token ids to text", tokens.DetokenizeBody, tokens.detokenize),
+        "/v1/models": Get("The served model, under each of its names", models),
+        "/v1/models/{id}": Get("One model", lambda name: json_response(model_card(name))),
+        "/health": Get("200 while the engine can serve, else 503", health, needs_key=False),
+        "/version": Get(
+            "Tandem's version", lambda _: json_response({"version": tandem.__version__})
+        ),
+        "/metrics": Get("Prometheus metrics", exposition),
+        "/": Get("The web page", lambda _: _page_file("index.html"), needs_key=False),
+        "/static/{file}": Get("The web page's files", _page_file, needs_key=False),
+    }
+
+
+def _page_file(name: str) -> Response:
+    if name not in _PAGE_FILES:
+        raise ApiError(404, "there is no such file")
+    content = (resources.files("tandem.server") / "web" / name).read_bytes()
+    return Response(content, headers=_PAGE_HEADERS, media_type=_PAGE_FILES[name])

@@ -1,0 +1,132 @@
+"""The server's life: claim the port, load the model, serve, drain."""
+
+import asyncio
+import gc
+import logging
+import resource
+import signal
+import socket
+from contextlib import ExitStack, closing, suppress
+
+import uvicorn
+import uvloop
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
+
+from tandem.errors import OptionError
+from tandem.frontend.service import Service
+from tandem.server.access import is_loopback
+from tandem.server.app import App
+from tandem.server.options import ServerOptions
+from tandem.server.trace import Trace
+
+log = logging.getLogger(__name__)
+
+# Longer than clients keep an idle connection, so that it never closes as they reuse it.
+_IDLE_CONNECTION_SECONDS = 620
+_BACKLOG = 4096
+
+
+def serve(service: Service, options: ServerOptions) -> None:
+    """Takes a service that is still starting. Returns after SIGTERM or SIGINT, once drained."""
+    with ExitStack() as cleanup:
+        cleanup.callback(service.close)
+        listener = cleanup.enter_context(_bind(options))
+        trace = cleanup.enter_context(closing(Trace(options.trace))) if options.trace else None
+        if service.model.tokenizer and service.model.chat.template.source():
+            service.model.chat.template.compiled()  # A broken one is an error now, not later.
+        service.wait()
+        if trace:
+            service.dispatcher.on_step = trace.step
+
+        app: ASGIApp = App(service, options, trace)
+        if options.allowed_origins:
+            app = CORSMiddleware(
+                app, list(options.allowed_origins), ["*"], ["*"], expose_headers=["*"]
+            )
+        try:
+            listener.listen(_BACKLOG)
+        except OSError as error:
+            raise _cannot_listen(options, error) from None
+        _tune_process()
+        # uvicorn raises the signal again once it has drained, which should be a clean exit.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda number, frame: None)
+        uvloop.run(_Server(app, service, options).serve([listener]))
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, app: ASGIApp, service: Service, options: ServerOptions) -> None:
+        super().__init__(
+            uvicorn.Config(
+                app,
+                http="httptools",
+                ws="none",
+                lifespan="off",
+                interface="asgi3",
+                log_config=None,
+                access_log=False,
+                server_header=False,
+                proxy_headers=False,
+                backlog=_BACKLOG,
+                timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
+                timeout_graceful_shutdown=int(options.shutdown_timeout) + 3,
+            )
+        )
+        self._dispatcher = service.dispatcher
+        self._options = options
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        assert sockets
+        self._dispatcher.attach()
+        await super().startup(sockets)
+        host, port = sockets[0].getsockname()[:2]
+        if not is_loopback(host) and not self._options.api_keys:
+            log.warning("Anyone who can reach %s can use this server: set --api-key", host)
+        info = self._dispatcher.info
+        log.info(
+            "Serving %s on %s (%s backend, context of %d tokens) at http://%s:%d",
+            self._options.model_names[0],
+            info.device,
+            info.backend,
+            info.max_model_len,
+            f"[{host}]" if ":" in host else host,
+            port,
+        )
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        timeout = self._options.shutdown_timeout
+        if unfinished := len(self._dispatcher):
+            log.info("Finishing %d requests, for up to %g s", unfinished, timeout)
+        # Closing the engine ends the remaining streams with an error that clients can read.
+        asyncio.get_running_loop().call_later(timeout, self._dispatcher.close)
+        await super().shutdown(sockets)
+        self._dispatcher.close()
+
+
+def _bind(options: ServerOptions) -> socket.socket:
+    """Before the model loads, to fail early. Connections are refused until `listen`."""
+    try:
+        addresses = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(addresses, key=lambda entry: entry[0])
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise _cannot_listen(options, error) from None
+    return listener
+
+
+def _cannot_listen(options: ServerOptions, error: Exception) -> OptionError:
+    reason = getattr(error, "strerror", error)
+    return OptionError(f"cannot listen on --host {options.host} --port {options.port}: {reason}")
+
+
+def _tune_process() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        wanted = 1 << 16 if hard == resource.RLIM_INFINITY else hard
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    # Streams make many short-lived objects and few cycles, so collect seldom and over little.
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 20)

@@ -1,0 +1,71 @@
+"""POST /tokenize and /detokenize, in both vLLM's dialect and llama.cpp's."""
+
+from typing import Any
+
+from tandem.errors import RequestError
+from tandem.frontend.service import Service
+from tandem.server.chat import ChatMessage, ChatTool
+from tandem.server.fields import Fields
+from tandem.server.options import MAX_DETOKENIZED_TOKENS
+from tandem.server.turn import Turn, countable
+
+
+class TokenizeBody(Fields):
+    model: str | None = None
+    prompt: str | None = None
+    content: str | None = None
+    messages: list[ChatMessage] | None = None
+    tools: list[ChatTool] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    add_special_tokens: bool | None = None
+    add_special: bool | None = None
+    return_token_strs: bool | None = None
+    with_pieces: bool | None = None
+
+
+class DetokenizeBody(Fields):
+    tokens: list[int]
+    model: str | None = None
+
+
+def tokenize(body: TokenizeBody, service: Service) -> dict[str, Any]:
+    tokenizer = service.model.require_tokenizer("prompt")
+    add_special = body.add_special if body.add_special_tokens is None else body.add_special_tokens
+    if body.messages is not None:
+        token_ids = Turn(
+            messages=body.messages,
+            functions=[tool.function for tool in body.tools or ()],
+            variables=body.chat_template_kwargs or {},
+            add_generation_prompt=body.add_generation_prompt is not False,
+            continue_final_message=bool(body.continue_final_message),
+            add_special_tokens=bool(add_special),
+        ).token_ids(service)
+    elif body.prompt is not None:
+        token_ids = tokenizer.encode(countable(body.prompt), add_special is not False)
+    elif body.content is not None:
+        token_ids = tokenizer.encode(countable(body.content), bool(add_special))
+    else:
+        raise RequestError("give one of prompt, messages and content", "prompt")
+
+    tokens: list[Any] = token_ids
+    if body.with_pieces:
+        texts, data = tokenizer.token_texts, tokenizer.token_bytes
+        tokens = [{"id": i, "piece": texts[i] or list(data[i])} for i in token_ids]
+    return {
+        "tokens": tokens,
+        "count": len(token_ids),
+        "max_model_len": service.dispatcher.info.max_model_len,
+        "token_strs": list(map(tokenizer.token_label, token_ids))
+        if body.return_token_strs
+        else None,
+    }
+
+
+def detokenize(body: DetokenizeBody, service: Service) -> dict[str, Any]:
+    tokenizer = service.model.require_tokenizer("tokens")
+    if len(body.tokens) > MAX_DETOKENIZED_TOKENS:
+        raise RequestError(f"tokens is above the limit of {MAX_DETOKENIZED_TOKENS}", "tokens")
+    text = tokenizer.decode(service.preparer.checked_ids(body.tokens, "tokens"))
+    return {"prompt": text, "content": text}

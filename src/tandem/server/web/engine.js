@@ -1,0 +1,81 @@
+// The live view of the engine, read from the same /metrics that Prometheus scrapes.
+
+import { byId, call } from "./api.js";
+
+const POLL_MS = 500;
+const CHART_POINTS = 60;
+const CELLS = 24 * 6;
+const STATES = ["in_use", "cached", "free"];
+
+const rates = new Array(CHART_POINTS).fill(0);
+const cells = Array.from({ length: CELLS }, () => document.createElement("i"));
+let recent = [];
+
+const whole = (number) => Math.round(number).toLocaleString("en");
+const show = (id, text) => (byId(id).textContent = text);
+
+// Keys are a metric's name, then the value of its one label other than the model's name.
+function parseMetrics(text) {
+  const values = new Map();
+  for (const [, name, labels, value] of text.matchAll(/^([\w:]+)\{(.*)\} (\S+)$/gm)) {
+    const label = labels.match(/(?:^|,)(?:state|backend)="(\w+)"/)?.[1];
+    values.set(label ? `${name}/${label}` : name, Number(value));
+  }
+  return values;
+}
+
+function showThroughput(generated) {
+  // Over several polls, since on a CPU a single one may hold only a step or two.
+  recent = [...recent.slice(-3), { at: performance.now(), generated }];
+  const seconds = (recent.at(-1).at - recent[0].at) / 1000;
+  rates.shift();
+  rates.push(seconds ? Math.max(0, generated - recent[0].generated) / seconds : 0);
+
+  const peak = Math.max(...rates);
+  const point = (rate, i) => `${(i * 300) / (CHART_POINTS - 1)},${62 - (rate * 58) / (peak || 1)}`;
+  const line = `M${rates.map(point).join("L")}`;
+  byId("chart-line").setAttribute("d", line);
+  byId("chart-area").setAttribute("d", `${line}V64H0Z`);
+  show("throughput", whole(rates.at(-1)));
+  show("peak", peak ? `peak ${whole(peak)}` : "");
+}
+
+function showPages(counts) {
+  const total = counts.reduce((sum, count) => sum + count);
+  STATES.forEach((state, i) => show(`pages-${state}`, whole(counts[i])));
+  // Rounded up, so that one request shows even in a large pool.
+  const [inUse, cached] = counts.map((count) => Math.ceil((count * CELLS) / (total || 1)));
+  cells.forEach((cell, i) => (cell.className = STATES[i < inUse ? 0 : i < inUse + cached ? 1 : 2]));
+  show("cell-size", total >= CELLS ? `${whole(total / CELLS)} to a square` : "");
+}
+
+function showStatus(text, state) {
+  show("status", text);
+  byId("status").dataset.state = state;
+}
+
+async function refresh() {
+  const metrics = parseMetrics(await (await call("metrics")).text());
+  if (byId("status").dataset.state !== "up") {
+    const [model] = (await (await call("v1/models")).json()).data;
+    const info = [...metrics.keys()].find((key) => key.startsWith("tandem:engine_info/"));
+    show("model", model.id);
+    show("backend", `${info.split("/")[1].toUpperCase()} · ${whole(model.max_model_len)} context`);
+    byId("model").hidden = false;
+  }
+  const queried = metrics.get("vllm:prefix_cache_queries_total");
+  const hits = metrics.get("vllm:prefix_cache_hits_total");
+  showThroughput(metrics.get("vllm:generation_tokens_total"));
+  show("running", whole(metrics.get("vllm:num_requests_running")));
+  show("waiting", whole(metrics.get("vllm:num_requests_waiting")));
+  show("hit-rate", queried ? `${whole((100 * hits) / queried)}%` : "–");
+  showPages(STATES.map((state) => metrics.get(`tandem:kv_pages/${state}`)));
+  if (metrics.get("tandem:engine_up")) showStatus("Ready", "up");
+  else showStatus("Restarting", "down");
+}
+
+byId("pages").append(...cells);
+for (;;) {
+  if (!document.hidden) await refresh().catch(() => showStatus("Unreachable", "down"));
+  await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+}
