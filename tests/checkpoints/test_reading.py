@@ -160,8 +160,9 @@ def test_an_unknown_load_format(tiny_model):
 def test_reading_a_folder_imports_nothing_heavy(tiny_model):
     script = (
         "import sys, tandem.models; from tandem.checkpoints.checkpoint import open_checkpoint;"
-        "open_checkpoint(sys.argv[1]).weights();"
-        "print({'torch', 'transformers', 'huggingface_hub', 'gguf'} & set(sys.modules))"
+        "open_checkpoint(sys.argv[1]).weights().get('model.norm.weight', (128,)).raw();"
+        "heavy = {'torch', 'transformers', 'huggingface_hub', 'gguf', 'ml_dtypes'};"
+        "print(heavy & set(sys.modules))"
     )
     command = [sys.executable, "-c", script, tiny_model("llama")]
     assert subprocess.check_output(command, text=True).strip() == "set()"

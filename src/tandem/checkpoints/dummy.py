@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 
 from tandem.checkpoints.types import Tensor
-from tandem.checkpoints.weights import EMBEDDING, FLOAT_TYPES, HEAD
+from tandem.checkpoints.weights import EMBEDDING, HEAD, as_floats
 
 _STD = 0.02
 # Drawing billions of values would take a minute, so tensors repeat one pool. Its length is prime,
@@ -15,10 +15,13 @@ _STD = 0.02
 _POOL_SIZE = 1_000_003
 
 
+def _bf16_bits(values: np.ndarray) -> np.ndarray:
+    return (values.view(np.uint32) >> 16).astype(np.uint16)
+
+
 @cache
 def _pool() -> np.ndarray:
-    values = np.random.default_rng(0).standard_normal(_POOL_SIZE, np.float32) * _STD
-    return values.astype(FLOAT_TYPES["BF16"])
+    return _bf16_bits(np.random.default_rng(0).standard_normal(_POOL_SIZE, np.float32) * _STD)
 
 
 class _DummyTensor(Tensor):
@@ -29,12 +32,16 @@ class _DummyTensor(Tensor):
         self.shape = shape
         self.random_std = _STD if len(shape) == 2 else None
 
-    def read(self) -> np.ndarray:
+    def raw(self) -> np.ndarray:
         if self.name.endswith("norm.weight"):
-            return np.ones(self.shape, FLOAT_TYPES["BF16"])
+            return _bf16_bits(np.ones(self.shape, np.float32)).view(np.uint8)
         pool = np.roll(_pool(), zlib.crc32(self.name.encode()) % _POOL_SIZE)
         size = math.prod(self.shape)
-        return np.tile(pool[:size], -(-size // _POOL_SIZE))[:size].reshape(self.shape)
+        bits = np.tile(pool[:size], -(-size // _POOL_SIZE))[:size]
+        return bits.reshape(self.shape).view(np.uint8)
+
+    def read(self) -> np.ndarray:
+        return as_floats(self.raw(), self.dtype)
 
 
 class DummyWeights:

@@ -41,9 +41,8 @@ class MappedFile:
                 f"but there are {len(self.data):,}"
             )
 
-    def array(self, offset: int, size: int, dtype: np.dtype) -> np.ndarray:
-        values = np.frombuffer(self.data, dtype, size // dtype.itemsize, offset)
-        return values if values.flags.aligned else values.copy()
+    def view(self, offset: int, size: int) -> np.ndarray:
+        return np.frombuffer(self.data, np.uint8, size, offset)
 
     def release(self, offset: int, size: int) -> None:
         start = offset - offset % mmap.PAGESIZE

@@ -5,7 +5,6 @@ Scales for inputs and for the KV cache are left unread, because activations stay
 
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from tandem.checkpoints.fields import Fields
@@ -30,10 +29,6 @@ class Fp8Tensor(MappedTensor):
                 f"tensor {self.scale.name} has shape {list(self.scale.shape)}; "
                 "only one scale for each row, or one for all, is supported"
             )
-
-    def read(self) -> np.ndarray:
-        values = self.file.array(self.offset, self.size, np.dtype(ml_dtypes.float8_e4m3fn))
-        return values.reshape(self.shape)
 
     def row_scales(self) -> np.ndarray:
         assert self.scale

@@ -1,11 +1,15 @@
 """A repository on the Hugging Face hub, and its copy in the hub's usual cache."""
 
+import glob
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from tandem.errors import CheckpointError
+
+log = logging.getLogger(__name__)
 
 _NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -40,10 +44,9 @@ class Repository:
 
     def fetch(self, names: Sequence[str], commit: str | None = None) -> Path:
         """Downloads with a progress bar. A `commit` keeps later files in step with earlier ones."""
-        import glob
-
         from huggingface_hub import snapshot_download
 
+        log.info("Downloading from %s: %s", self.name, ", ".join(names))
         with self._explained():
             patterns = [glob.escape(name) for name in names]
             revision = commit or self.revision

@@ -10,7 +10,7 @@ from pathlib import Path
 from tandem.checkpoints.fields import Fields
 from tandem.checkpoints.files import MappedFile, brief, parse_object, read_json
 from tandem.checkpoints.fp8 import with_scales
-from tandem.checkpoints.weights import FLOAT_TYPES, MappedTensor, StoredWeights
+from tandem.checkpoints.weights import FLOAT_BYTES, MappedTensor, StoredWeights
 from tandem.errors import CheckpointError
 
 SINGLE = "model.safetensors"
@@ -74,7 +74,7 @@ def _read_entry(file: MappedFile, start: int, name: str, entry: object) -> Mappe
             and all(type(extent) is int and extent >= 0 for extent in shape)
         ):
             file.require(start + end, f"tensor {brief(name)}")
-            known = FLOAT_TYPES.get(dtype)
-            if known is None or math.prod(shape) * known.itemsize == end - begin:
+            width = FLOAT_BYTES.get(dtype)
+            if width is None or math.prod(shape) * width == end - begin:
                 return MappedTensor(file, name, tuple(shape), dtype, start + begin, end - begin)
     raise file.error(f"the header's entry for tensor {brief(name)} is corrupt")

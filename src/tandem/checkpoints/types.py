@@ -55,6 +55,10 @@ class Tensor(ABC):
     def read(self) -> np.ndarray:
         """The stored values, often a read-only mapping. Block types give uint8 [rows, bytes]."""
 
+    def raw(self) -> np.ndarray:
+        """The bytes of `read`, as uint8. It can spare the second that importing BF16 takes."""
+        return np.ascontiguousarray(self.read()).view(np.uint8)
+
     def floats(self) -> np.ndarray:
         """The values as bfloat16, float16 or float32, decoded if they are quantized."""
         return self.read()

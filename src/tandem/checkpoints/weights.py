@@ -3,20 +3,24 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from tandem.checkpoints.files import MappedFile
 from tandem.checkpoints.types import Tensor
 from tandem.errors import CheckpointError
 
-FLOAT_TYPES = {
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F16": np.dtype(np.float16),
-    "F32": np.dtype(np.float32),
-}
+FLOAT_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
+
+
+def as_floats(raw: np.ndarray, dtype: str) -> np.ndarray:
+    if dtype in ("F16", "F32"):
+        return raw.view(np.float16 if dtype == "F16" else np.float32)
+    # Imported this late because it takes a second, and the CPU backend can do without it.
+    import ml_dtypes
+
+    return raw.view({"BF16": ml_dtypes.bfloat16, "F8_E4M3": ml_dtypes.float8_e4m3fn}[dtype])
 
 
 @dataclass(eq=False)
@@ -30,13 +34,17 @@ class MappedTensor(Tensor):
 
     def check_type(self) -> None:
         """Asked only of the tensors that a model uses: a file may hold others of any type."""
-        if self.dtype not in FLOAT_TYPES:
+        if self.dtype not in FLOAT_BYTES:
             raise self.file.error(
                 f"tensor {self.name} has type {self.dtype}; use BF16, F16, F32 or F8_E4M3"
             )
 
+    def raw(self) -> np.ndarray:
+        values = self.file.view(self.offset, self.size).reshape(*self.shape[:-1], -1)
+        return values.copy() if self.offset % FLOAT_BYTES.get(self.dtype, 1) else values
+
     def read(self) -> np.ndarray:
-        return self.file.array(self.offset, self.size, FLOAT_TYPES[self.dtype]).reshape(self.shape)
+        return as_floats(self.raw(), self.dtype).reshape(self.shape)
 
     def release(self) -> None:
         self.file.release(self.offset, self.size)
@@ -81,10 +89,10 @@ def _look_alike(a: MappedTensor, b: MappedTensor) -> bool:
         return True
     if (a.shape, a.dtype, a.size) != (b.shape, b.dtype, b.size):
         return False
-    piece, byte = 1 << 24, np.dtype(np.uint8)
+    piece = 1 << 24
     for start in range(0, a.size, piece):
         size = min(piece, a.size - start)
-        left, right = (t.file.array(t.offset + start, size, byte) for t in (a, b))
+        left, right = (t.file.view(t.offset + start, size) for t in (a, b))
         same = np.array_equal(left, right)
         b.file.release(b.offset + start, size)
         if not same:

@@ -10,7 +10,7 @@ import numpy as np
 from tandem.checkpoints.files import brief
 from tandem.checkpoints.gguf.header import Header, TensorEntry
 from tandem.checkpoints.types import ModelConfig
-from tandem.checkpoints.weights import FLOAT_TYPES, MappedTensor, StoredWeights
+from tandem.checkpoints.weights import FLOAT_BYTES, MappedTensor, StoredWeights
 
 ROPE_DIVISORS = "rope_freqs.weight"
 _NAMES = {
@@ -43,7 +43,7 @@ class GgufTensor(MappedTensor):
     """The head size, if each head's rotary pairs are stored as neighbouring rows."""
 
     def check_type(self) -> None:
-        if self.dtype in FLOAT_TYPES:
+        if self.dtype in FLOAT_BYTES:
             return
         kind = gguf.GGMLQuantizationType[self.dtype]
         try:
@@ -53,16 +53,18 @@ class GgufTensor(MappedTensor):
                 f"tensor {self.name} has type {self.dtype}, which cannot be decoded"
             ) from None
 
-    def read(self) -> np.ndarray:
-        dtype = FLOAT_TYPES.get(self.dtype, np.dtype(np.uint8))
-        values = self.file.array(self.offset, self.size, dtype).reshape(*self.shape[:-1], -1)
+    def raw(self) -> np.ndarray:
+        stored = super().raw()
         if self.interleaved_head is None:
-            return values
-        pairs = values.reshape(-1, self.interleaved_head // 2, 2, *values.shape[1:])
-        return pairs.swapaxes(1, 2).reshape(values.shape)
+            return stored
+        pairs = stored.reshape(-1, self.interleaved_head // 2, 2, self.size // self.shape[0])
+        return pairs.swapaxes(1, 2).reshape(stored.shape)
+
+    def read(self) -> np.ndarray:
+        return super().read() if self.dtype in FLOAT_BYTES else self.raw()
 
     def floats(self) -> np.ndarray:
-        if self.dtype in FLOAT_TYPES:
+        if self.dtype in FLOAT_BYTES:
             return self.read()
         return gguf.dequantize(self.read(), gguf.GGMLQuantizationType[self.dtype])
 
