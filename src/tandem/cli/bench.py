@@ -158,6 +158,21 @@ def offline(
         plot_offline(plot_path, f"{Path(model).name} on {engine.info.device}", rows)
 
 
+@app.command()
+def tune(
+    model: Annotated[str, typer.Argument(help="A hub name or a folder. Only its config is read.")],
+    device: Annotated[str, typer.Option(help="The GPU.")] = "cuda",
+    quantization: Annotated[str | None, typer.Option(help="fp8, to tune for that.")] = None,
+) -> None:
+    """Measure the matrix kernels for a model's shapes on this GPU, and keep the fastest."""
+    from tandem.bench import report
+    from tandem.bench.tune import tune_model
+    from tandem.options import EngineOptions
+
+    options = EngineOptions(model=model, device=device, quantization=quantization)
+    typer.echo(f"Saved in {tune_model(options, report.progress)}")
+
+
 def _implied_workload(
     named: Workload | None, prefix_len: int | None, turns: int | None, dataset: Path | None
 ) -> Workload:

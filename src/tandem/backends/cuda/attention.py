@@ -1,0 +1,195 @@
+"""Cuts a step's attention into items for the kernel's blocks, and launches them."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+import torch
+import triton
+
+from tandem.backends.backend import Batch, Limits
+from tandem.backends.cuda import layout
+from tandem.backends.cuda.kernels.attention import attention_kernel, merge_kernel
+from tandem.backends.cuda.launch import Launcher
+from tandem.backends.cuda.rows import Rows
+from tandem.checkpoints.types import ModelConfig
+from tandem.options import EngineOptions
+
+_NO_ITEMS = np.zeros((0, layout.ITEM_FIELDS.value), np.int32)
+_PARTIAL_SLOTS = 4096
+KNOBS = {"whole": 3, "share": 1.25, "blocks": 6}
+
+
+class Mix(IntEnum):
+    """Which attention kernels a step needs. Each includes those before it."""
+
+    TOKENS = 0
+    SPLIT_TOKENS = 1
+    CHUNKS = 2
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    pages: torch.Tensor
+    window: int | None
+
+
+@dataclass(frozen=True)
+class Blocking:
+    rows: int
+    tile: int
+    warps: int
+    stages: int
+    registers: int | None = None
+
+
+class Attention:
+    """A request with one token in the step is a narrow item; longer runs are cut into wide ones."""
+
+    def __init__(
+        self,
+        launch: Launcher,
+        config: ModelConfig,
+        limits: Limits,
+        rows: Rows,
+        options: EngineOptions,
+    ) -> None:
+        exact, fp8 = options.deterministic, options.kv_cache_dtype.startswith("fp8")
+        self._launch, self._config, self._rows, self._exact = launch, config, rows, exact
+        self._group = config.heads // config.kv_heads
+        dims = max(16, triton.next_power_of_2(config.head_dim))
+        least_rows = triton.next_power_of_2(self._group)
+        tile = 128 if dims <= 64 else 64 if dims == 128 else 32
+        # The page table is read a few stages ahead of the pages, so 5 stages buffer two tiles.
+        stages = 5 if launch.gpu.hopper else 3
+        # FP8 gives the same bits only among tiles of 64 rows and up; see `products.py`.
+        self._narrow = Blocking(max(64 if exact and fp8 else 16, least_rows), tile, 4, stages)
+        self._wide = Blocking(max(64, least_rows), tile, 4, stages)
+        if dims <= 64 and not exact:
+            self._wide = Blocking(max(128, least_rows), 64, 4, stages)
+
+        device = launch.gpu.device
+        self._partials = torch.empty(_PARTIAL_SLOTS, config.heads, dims + 8, device=device)
+        items = limits.step_tokens + 2 * limits.rows + _PARTIAL_SLOTS
+        size = layout.HEADER.value + 2 * limits.step_tokens + items * layout.ITEM_FIELDS.value
+        self.step = torch.zeros(size, dtype=torch.int32, device=device)
+
+    def begin_step(self, batch: Batch) -> tuple[int, Mix]:
+        """Sends the step's description to the device. Returns its token count and its mix."""
+        rows, starts, counts = batch.rows, batch.starts, batch.counts
+        firsts = counts.cumsum() - counts
+        tokens = int(firsts[-1] + counts[-1])
+        entries = np.zeros((len(rows), layout.ITEM_FIELDS.value), np.int32)
+        for field, column in enumerate((firsts, counts, rows, starts)):
+            entries[:, field] = column
+        entries[:, 6] = -1
+
+        places, wide = entries[:, 2:4], _NO_ITEMS
+        if tokens > len(rows):
+            places = places.repeat(counts, axis=0)
+            places[:, 1] += _count_within(counts)
+            wide, entries = self._wide_items(entries[counts > 1]), entries[counts == 1]
+        narrow, merges = self._narrow_items(entries)
+
+        header, offset = [tokens], layout.HEADER.value + 2 * tokens
+        for items in (wide, narrow, merges):
+            header += [len(items), offset]
+            offset += items.size
+        words = np.concatenate([[*header, 0], places, wide, narrow, merges], None, dtype=np.int32)
+        self._launch.gpu.upload(words, self.step)
+        return tokens, Mix.CHUNKS if len(wide) else Mix.SPLIT_TOKENS if len(merges) else Mix.TOKENS
+
+    def _wide_items(self, entries: np.ndarray) -> np.ndarray:
+        most = self._wide.rows // self._group
+        pieces = -(-entries[:, 1] // most)
+        items, skipped = entries.repeat(pieces, axis=0), _count_within(pieces) * most
+        items[:, 0] += skipped
+        items[:, 1] = np.minimum(items[:, 1] - skipped, most)
+        items[:, 3] += skipped
+        items[:, 5] = -(-(items[:, 3] + items[:, 1]) // self._wide.tile)
+        return _longest_first(items)
+
+    def _narrow_items(self, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Splits the contexts that one block would still be reading when the others are done."""
+        items[:, 5] = items[:, 3] // self._narrow.tile + 1
+        items = _longest_first(items)
+        tiles = items[:, 5]
+        fair_share = int(tiles.sum()) * self._config.kv_heads / self._launch.gpu.processors
+        longest_whole = max(KNOBS["whole"], KNOBS["share"] * fair_share)
+        if not len(items) or tiles[0] <= longest_whole:
+            return items, _NO_ITEMS
+        ends = tiles.cumsum()
+        split = np.count_nonzero((tiles > longest_whole) & (ends <= _PARTIAL_SLOTS))
+        merges, tiles = items[:split], tiles[:split]
+        merges[:, 6] = ends[:split] - tiles
+        parts = merges.repeat(tiles, axis=0)
+        parts[:, 4] = _count_within(tiles)
+        parts[:, 5] = parts[:, 4] + 1
+        parts[:, 6] += parts[:, 4]
+        return np.concatenate([items[split:], parts]), merges
+
+    def run(
+        self, queries: torch.Tensor, cache: LayerCache, out: torch.Tensor, tokens: int, mix: Mix
+    ) -> None:
+        """Grids fit the usual step of this size. Blocks loop if there are more items than that."""
+        config, processors = self._config, self._launch.gpu.processors
+        singles = min(tokens, len(self._rows.data))
+
+        def launch(section: int, blocks: int, blocking: Blocking, single: bool) -> None:
+            self._launch(
+                attention_kernel,
+                (blocks,),
+                self.step,
+                section,
+                self._rows.data,
+                self._rows.stride,
+                queries,
+                cache.pages,
+                out,
+                self._partials if single else None,
+                HEADS=config.heads,
+                KV_HEADS=config.kv_heads,
+                HEAD_DIM=config.head_dim,
+                WINDOW=cache.window,
+                ROWS=blocking.rows,
+                TILE=blocking.tile,
+                EXACT=self._exact or single,
+                num_warps=blocking.warps,
+                num_stages=blocking.stages,
+                maxnreg=blocking.registers,
+            )
+
+        if mix == Mix.CHUNKS:
+            items = triton.cdiv(tokens, self._wide.rows // self._group) + 8
+            launch(layout.WIDE_ITEMS, items * config.kv_heads, self._wide, single=False)
+        blocks = singles * config.kv_heads
+        if mix == Mix.TOKENS:
+            launch(layout.NARROW_ITEMS, blocks, self._narrow, single=True)
+            return
+        launch(
+            layout.NARROW_ITEMS,
+            max(blocks, KNOBS["blocks"] * processors),
+            self._narrow,
+            single=True,
+        )
+        self._launch(
+            merge_kernel,
+            (min(singles * config.heads, 8 * processors),),
+            self.step,
+            layout.MERGE_ITEMS,
+            self._partials,
+            out,
+            HEADS=config.heads,
+            HEAD_DIM=config.head_dim,
+            num_warps=1,
+        )
+
+
+def _count_within(lengths: np.ndarray) -> np.ndarray:
+    """[2, 3] gives [0, 1, 0, 1, 2]."""
+    return np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
+
+
+def _longest_first(items: np.ndarray) -> np.ndarray:
+    """Blocks start in order, so the short ones fill in behind the long."""
+    return items[np.argsort(-items[:, 5])]

@@ -1,0 +1,135 @@
+"""What a product's block does with its tile of sums, in place of a kernel of its own.
+
+Each ending is a pair: one function loads what it needs, and the other computes and stores. `place`
+is the tile's row and output indices with their bounds. `linear` is the FP8 scales, the bias, and
+the sums of squares if the input was the normed stream (see `norm.py`); each may be None.
+"""
+
+import triton
+import triton.language as tl
+
+from tandem.backends.cuda.kernels.common import PAGE, narrow
+from tandem.backends.cuda.kernels.norm import inverse_rms, square_units
+
+
+@triton.jit
+def read_linear(place, linear):
+    m, n, rows, outputs = place
+    scales, bias, squares = 0, 0, 0
+    if linear[0] is not None:
+        scales = tl.load(linear[0] + n[None, :], n[None, :] < outputs)
+    if linear[1] is not None:
+        bias = tl.load(linear[1] + n[None, :], n[None, :] < outputs)
+    if linear[2] is not None:
+        squares = tl.load(linear[2] + m[:, None], m[:, None] < rows, 0)
+    return scales, bias, squares
+
+
+@triton.jit
+def _finish_linear(total, linear, loaded):
+    """From the raw sum to the layer's output. The first rounding matches cuBLAS's result."""
+    scales, bias, squares, hidden, eps = linear
+    values = total.to(tl.bfloat16).to(tl.float32)
+    if scales is not None:
+        values *= loaded[0]
+    if squares is not None:
+        values *= inverse_rms(loaded[2], hidden, eps)
+    if bias is not None:
+        values += loaded[1]
+    return values
+
+
+@triton.jit
+def _pairs(values):
+    return tl.split(tl.reshape(values, (values.shape[0], values.shape[1] // 2, 2)))
+
+
+@triton.jit
+def _store_tile(values, m, first_n, rows, width, out, stride):
+    n = first_n + tl.arange(0, values.shape[1])
+    inside = (m < rows)[:, None] & (n < width)[None, :]
+    places = m.to(tl.int64)[:, None] * stride + n[None, :]
+    tl.store(out + places, values.to(out.dtype.element_ty), inside)
+
+
+@triton.jit
+def read_nothing(place, ending):
+    return 0
+
+
+@triton.jit
+def store(total, first_n, place, linear, operands, ending):
+    m, _, rows, outputs = place
+    _store_tile(total, m, first_n, rows, outputs, ending[0], ending[1])
+
+
+@triton.jit
+def gate(total, first_n, place, linear, operands, ending):
+    """SwiGLU. Gate and up rows alternate in the weights, so a tile holds both."""
+    m, _, rows, outputs = place
+    gates, ups = _pairs(_finish_linear(total, linear, operands[0]))
+    width = tl.multiple_of(outputs // 2, 8)
+    _store_tile(gates * tl.sigmoid(gates) * ups, m, first_n // 2, rows, width, ending[0], width)
+
+
+@triton.jit
+def read_stream(place, ending):
+    m, n, rows, outputs = place
+    inside = (m < rows)[:, None] & (n < outputs)[None, :]
+    before = tl.load(ending[0] + m.to(tl.int64)[:, None] * outputs + n[None, :], inside)
+    return before, tl.load(ending[1] + n[None, :], n[None, :] < outputs)
+
+
+@triton.jit
+def add(total, first_n, place, linear, operands, ending):
+    """Adds to the residual stream, and does the stream's half of the next RMSNorm."""
+    m, n, rows, outputs = place
+    residual, _, normed, squares = ending
+    before, norm = operands[1]
+    after = (before.to(tl.float32) + _finish_linear(total, linear, operands[0])).to(tl.bfloat16)
+    _store_tile(after, m, first_n, rows, outputs, residual, outputs)
+    values = tl.where((n < outputs)[None, :], after.to(tl.float32), 0.0)
+    _store_tile(values * norm, m, first_n, rows, outputs, normed, outputs)
+    tl.atomic_add(squares + m, tl.sum(square_units(values), 1), m < rows, sem="relaxed")
+
+
+@triton.jit
+def read_rotation(place, ending):
+    m, n, rows, _ = place
+    HEAD_DIM: tl.constexpr = ending[7]
+    there = (m < rows)[:, None]
+    rotation = tl.load(ending[1] + m[:, None] * HEAD_DIM + (n % HEAD_DIM)[None, :], there)
+    return rotation, tl.load(ending[2] + m[:, None], there, -1)
+
+
+@triton.jit
+def rotate(total, first_n, place, linear, operands, ending):
+    """RoPE and the KV write. The two dimensions that turn together are adjacent in the weights."""
+    m, n, rows, outputs = place
+    queries, cache = ending[3], ending[4]
+    HEADS: tl.constexpr = ending[5]
+    KV_HEADS: tl.constexpr = ending[6]
+    HEAD_DIM: tl.constexpr = ending[7]
+    rotation, slot = operands[1]
+    head, dim = n // HEAD_DIM, n % HEAD_DIM
+    values = _finish_linear(total, linear, operands[0])
+
+    turning = values
+    if ending[0] is not None:  # QK norm, for which the tile is one head wide.
+        scale = tl.rsqrt(tl.sum(values * values, 1) / HEAD_DIM + linear[4])
+        weights = tl.load(ending[0] + tl.where(head < HEADS, 0, HEAD_DIM) + dim)
+        turning = values * scale[:, None] * weights[None, :]
+    cos, sin = _pairs(rotation)
+    a, b = _pairs(turning)
+    turned = tl.reshape(tl.join(a * cos - b * sin, b * cos + a * sin), values.shape)
+    values = tl.where((head < HEADS + KV_HEADS)[None, :], turned, values)
+
+    if first_n < HEADS * HEAD_DIM:
+        _store_tile(values, m, first_n, rows, HEADS * HEAD_DIM, queries, HEADS * HEAD_DIM)
+    if first_n + total.shape[1] > HEADS * HEAD_DIM:
+        is_value = (head >= HEADS + KV_HEADS).to(tl.int32)
+        plane = (head - HEADS - is_value * KV_HEADS) * 2 + is_value
+        line = (slot.to(tl.int64) // PAGE * KV_HEADS * 2 * PAGE + slot % PAGE) * HEAD_DIM
+        places = line + (plane * PAGE * HEAD_DIM + dim)[None, :]
+        inside = (slot >= 0) & ((head >= HEADS) & (n < outputs))[None, :]
+        tl.store(cache + places, narrow(values, cache.dtype.element_ty), inside)

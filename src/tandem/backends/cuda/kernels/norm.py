@@ -1,0 +1,90 @@
+"""The embedding gather and RMSNorm.
+
+RMSNorm has no pass of its own. Whoever writes the residual stream [tokens, hidden] also writes
+`normed`, the stream times the next norm's weight, and adds to each token's sum of squares. The
+product that reads `normed` scales its result by the inverse RMS afterwards.
+
+The squares are summed as integers, in units of 2^-26. Any number of blocks can then reduce one row
+in parallel and in any order, to the same bits. A row's norm must stay below 370,000.
+"""
+
+import triton
+import triton.language as tl
+
+from tandem.backends.cuda.kernels.common import PAGE, start_next_kernel, wait_for_inputs
+from tandem.backends.cuda.layout import HEADER, PICK_FIELDS, ROW_PAGES
+
+UNITS = tl.constexpr(2.0**26)
+
+
+@triton.jit
+def square_units(values):
+    return (values * values * UNITS + 0.5).to(tl.int64)
+
+
+@triton.jit
+def inverse_rms(squares, size, eps):
+    return tl.rsqrt(squares.to(tl.float32) / (size * UNITS) + eps)
+
+
+@triton.jit
+def embed_kernel(
+    step,
+    rows,
+    row_stride,
+    row_tokens,
+    table,
+    norm,
+    rope,
+    residual,
+    normed,
+    squares,
+    squares_stride,
+    rotations,
+    slots,
+    HIDDEN: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    NORMS: tl.constexpr,
+    CHAINED: tl.constexpr,
+):
+    """One block per token. Also looks up its KV slot and rotation, once for all layers."""
+    wait_for_inputs(CHAINED)
+    start_next_kernel(CHAINED)
+    token = tl.program_id(0).to(tl.int64)
+    real = token < tl.load(step)  # The rest pad the step to its graph's size.
+    row = rows + tl.load(step + HEADER + 2 * token, real, 0).to(tl.int64) * row_stride
+    position = tl.load(step + HEADER + 2 * token + 1, real, 0)
+    token_id = tl.load(row + row_tokens + position, real, 0).to(tl.int64)
+    page = tl.load(row + ROW_PAGES + position // PAGE)
+    tl.store(slots + token, tl.where(real, page * PAGE + position % PAGE, -1))
+
+    dims = tl.arange(0, triton.next_power_of_2(HEAD_DIM))
+    rotation = tl.load(rope + position.to(tl.int64) * HEAD_DIM + dims, dims < HEAD_DIM)
+    tl.store(rotations + token * HEAD_DIM + dims, rotation, dims < HEAD_DIM)
+
+    columns = tl.arange(0, triton.next_power_of_2(HIDDEN))
+    inside = columns < HIDDEN
+    values = tl.load(table + token_id * HIDDEN + columns, inside, 0.0).to(tl.float32)
+    weights = tl.load(norm + columns, inside)
+    tl.store(residual + token * HIDDEN + columns, values.to(tl.bfloat16), inside)
+    tl.store(normed + token * HIDDEN + columns, (values * weights).to(tl.bfloat16), inside)
+
+    norms = tl.arange(0, triton.next_power_of_2(NORMS))
+    sums = tl.where(norms == 0, tl.sum(square_units(values)), 0)
+    tl.store(squares + norms * squares_stride + token, sums, norms < NORMS)
+
+
+@triton.jit
+def gather_normed_kernel(
+    picks, residual, squares, norm, eps, out, HIDDEN: tl.constexpr, CHAINED: tl.constexpr
+):
+    """One block per pick: the head's input."""
+    wait_for_inputs(CHAINED)
+    start_next_kernel(CHAINED)
+    pick = tl.program_id(0)
+    token = tl.maximum(tl.load(picks + pick * PICK_FIELDS), 0).to(tl.int64)
+    columns = tl.arange(0, triton.next_power_of_2(HIDDEN))
+    inside = columns < HIDDEN
+    values = tl.load(residual + token * HIDDEN + columns, inside).to(tl.float32)
+    values *= inverse_rms(tl.load(squares + token), HIDDEN, eps) * tl.load(norm + columns, inside)
+    tl.store(out + pick * HIDDEN + columns, values.to(tl.bfloat16), inside)

@@ -1,0 +1,103 @@
+"""Launching kernels, and compiling all of them at once beforehand."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+
+from tandem.host import usable_cores
+
+
+@dataclass(frozen=True)
+class Gpu:
+    device: torch.device
+    name: str
+    processors: int
+    hopper: bool
+    """Has dependent launch and bulk copies, and the shared memory that Hopper's tiles assume."""
+
+    @classmethod
+    def open(cls, name: str, hopper_features: bool = True) -> "Gpu":
+        index = torch.device(name).index
+        device = torch.device("cuda", torch.cuda.current_device() if index is None else index)
+        torch.cuda.set_device(device)
+        found = torch.cuda.get_device_properties(device)
+        hopper = hopper_features and found.major == 9
+        return cls(device, found.name, found.multi_processor_count, hopper)
+
+    def upload(self, array: np.ndarray, into: torch.Tensor | None = None) -> torch.Tensor:
+        """Never blocks: torch keeps each pinned staging buffer until its copy is done."""
+        staged = torch.from_numpy(array).pin_memory()
+        if into is None:
+            return staged.to(self.device, non_blocking=True)
+        return into[: len(array)].copy_(staged, non_blocking=True)
+
+
+class Launcher:
+    """Every kernel takes `CHAINED`, and calls `wait_for_inputs` before it touches a buffer.
+
+    On Hopper a chained kernel starts while the one before still runs, which hides its launch.
+    """
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+        self._compiling: list[Any] | None = None
+
+    @property
+    def runs(self) -> bool:
+        return self._compiling is None
+
+    def __call__(
+        self, kernel: Any, grid: tuple[int, ...], *args: Any, first: bool = False, **meta: Any
+    ) -> None:
+        """A `first` kernel starts only when all earlier work is done, so that the kernels chained
+        after it may read that work's results without waiting."""
+        compiled = kernel.run(
+            *args,
+            grid=grid,
+            warmup=not self.runs,
+            CHAINED=self.gpu.hopper,
+            launch_pdl=self.gpu.hopper and not first,
+            enable_fp_fusion=False,
+            **meta,
+        )
+        if self._compiling is not None:
+            self._compiling.append(compiled)
+
+    @contextmanager
+    def compile_only(self) -> Iterator[None]:
+        """Launches inside run nothing. Their kernels are compiled and loaded, on all cores."""
+        self._compiling = kernels = []
+        try:
+            with ThreadPoolExecutor(usable_cores()) as pool:
+                with triton.AsyncCompileMode(pool):
+                    yield
+                distinct = {id(kernel): kernel for kernel in kernels}
+                list(pool.map(self._load, distinct.values()))
+        finally:
+            self._compiling = None
+
+    def _load(self, kernel: Any) -> None:
+        torch.cuda.set_device(self.gpu.device)
+        compiled = kernel.result() if hasattr(kernel, "result") else kernel
+        try:
+            compiled.run  # noqa: B018  (builds the C launcher, which is as slow as a compile)
+        except triton.OutOfResources:
+            return  # Raised again if it is ever launched.
+
+
+def capture_graph(run: Any, stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
+    """Unlike `torch.cuda.graph`, neither synchronises nor collects garbage, which cost start-up."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        graph.capture_begin(capture_error_mode="relaxed")
+        try:
+            run()
+        finally:
+            graph.capture_end()
+    return graph

@@ -1,0 +1,67 @@
+"""Each running request's settings, page table and tokens, on the device. See `layout.py`."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import triton
+
+from tandem.backends.backend import Limits
+from tandem.backends.cuda import layout
+from tandem.backends.cuda.kernels.copies import scatter_kernel
+from tandem.backends.cuda.launch import Launcher
+from tandem.backends.sampling import noise_key
+from tandem.scheduling.plan import Joined, PageRun
+
+_BLOCK = 1024
+
+
+class Rows:
+    def __init__(self, launch: Launcher, limits: Limits) -> None:
+        self._launch = launch
+        self._vocab = limits.sampled_vocab
+        self.tokens_at = layout.ROW_PAGES.value + _round_up(limits.pages_per_row)
+        self.stride = self.tokens_at + _round_up(limits.context + 1)
+        device = launch.gpu.device
+        self.data = torch.zeros(limits.rows, self.stride, dtype=torch.int32, device=device)
+
+    def write(self, joined: Sequence[Joined], pages: Sequence[PageRun]) -> None:
+        """All of a step's changes in one copy and one kernel."""
+        starts = [run.row * self.stride + layout.ROW_PAGES.value + run.first for run in pages]
+        runs: list[Sequence[int] | np.ndarray] = [run.pages for run in pages]
+        for join in joined:
+            starts += [join.row * self.stride, join.row * self.stride + self.tokens_at]
+            runs += [self._settings(join), join.token_ids]
+        lengths = np.array([len(run) for run in runs])
+        count = int(lengths.sum())
+        places = np.arange(count) + np.repeat(starts - (lengths.cumsum() - lengths), lengths)
+        patch = self._launch.gpu.upload(np.concatenate([places, *runs], dtype=np.int64))
+        grid = (triton.cdiv(count, _BLOCK),)
+        self._launch(scatter_kernel, grid, self.data, patch, count, BLOCK=_BLOCK, first=True)
+
+    def _settings(self, join: Joined) -> np.ndarray:
+        sampling = join.sampling
+        penalties = (
+            sampling.repetition_penalty,
+            sampling.presence_penalty,
+            sampling.frequency_penalty,
+        )
+        # Within these bounds a temperature's inverse is a normal float32.
+        temperature = sampling.temperature and min(max(sampling.temperature, 1e-30), 1e30)
+        floats = np.array([temperature, sampling.top_p, sampling.min_p, *penalties], np.float32)
+        top_k = sampling.top_k if 0 < sampling.top_k < self._vocab else 0
+        biases = sampling.logit_bias
+        integers = [
+            top_k,
+            *noise_key(sampling),
+            join.prompt_len,
+            penalties != (1, 0, 0),
+            len(biases),
+        ]
+        bias_bits = np.array(list(biases.values()), np.float32).view(np.int32).tolist()
+        pairs = [word for pair in zip(biases, bias_bits, strict=True) for word in pair]
+        return np.array(floats.view(np.int32).tolist() + integers + pairs)
+
+
+def _round_up(count: int) -> int:
+    return triton.cdiv(count, 16) * 16

@@ -1,0 +1,121 @@
+"""Launches the sampling kernels, and owns their buffers."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+import triton
+
+from tandem.backends.backend import Limits, Picks, Scores
+from tandem.backends.cuda import layout
+from tandem.backends.cuda.kernels import sampling
+from tandem.backends.cuda.launch import Launcher
+from tandem.backends.cuda.rows import Rows
+from tandem.messages import MAX_TOP_LOGPROBS
+
+
+class Sampler:
+    def __init__(
+        self, launch: Launcher, vocab_size: int, limits: Limits, rows: Rows, step: torch.Tensor
+    ) -> None:
+        self._launch, self._rows = launch, rows
+        self._all_ids, self._vocab = vocab_size, limits.sampled_vocab
+        self._stride = triton.cdiv(vocab_size, 32) * 32
+        self._blocks = triton.cdiv(self._vocab, sampling.BLOCK.value)
+
+        def per_pick(*shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
+            return torch.zeros(limits.rows, *shape, dtype=dtype, device=launch.gpu.device)
+
+        self.picks = per_pick(layout.PICK_FIELDS.value) - 1
+        self.logits, self._adjusted, self._scratch = (
+            per_pick(self._stride, dtype=torch.float32) for _ in range(3)
+        )
+        self.token_ids = per_pick()
+        self._masks = per_pick(self._stride // 32)
+        self._cutoffs = per_pick(dtype=torch.float32)
+        self._leaders = per_pick(self._blocks, dtype=torch.int64)
+        self._scores = per_pick(2 * (MAX_TOP_LOGPROBS + 1)).flatten()
+        self._batch = self.picks, step, rows.data, rows.stride
+        self._last_picks = b""
+
+    def begin(self, picks: Picks, padded: int, masks: Mapping[int, np.ndarray]) -> None:
+        words = np.full((padded, layout.PICK_FIELDS.value), -1, np.int32)
+        words[: len(picks.indices), 0] = picks.indices
+        if masks:
+            words[list(masks), 1] = range(len(masks))
+            stacked = np.zeros((len(masks), self._masks.shape[1]), np.int32)
+            for line, mask in zip(stacked, masks.values(), strict=True):
+                line[: len(mask)] = mask
+            self._launch.gpu.upload(stacked, self._masks)
+        # While a batch only decodes its picks stay the same, and a copy would part two graphs.
+        if words.tobytes() != self._last_picks:
+            self._last_picks = words.tobytes()
+            self._launch.gpu.upload(words, self.picks)
+
+    def draw(self, picks: int) -> None:
+        launch, batch, tokens_at, vocab = (
+            self._launch,
+            self._batch,
+            self._rows.tokens_at,
+            self._vocab,
+        )
+        logits = self.logits, self._adjusted, self._stride
+        masks = self._masks, self._masks.stride(0)
+        cutoffs, leaders, blocks = self._cutoffs, self._leaders, self._blocks
+        grid = (picks,)
+        launch(sampling.adjust_kernel, grid, batch, tokens_at, *logits, *masks, vocab, num_warps=16)
+        launch(
+            sampling.cutoff_kernel,
+            grid,
+            batch,
+            *logits,
+            self._scratch,
+            cutoffs,
+            vocab,
+            num_warps=16,
+        )
+        launch(
+            sampling.draw_kernel,
+            (picks, blocks),
+            batch,
+            *logits,
+            cutoffs,
+            leaders,
+            vocab,
+            num_warps=8,
+        )
+        launch(
+            sampling.choose_kernel,
+            grid,
+            batch,
+            tokens_at,
+            leaders,
+            self.token_ids,
+            BLOCKS=blocks,
+            num_warps=1,
+        )
+
+    def score(self, picks: int, top: int) -> torch.Tensor:
+        """What `read_scores` takes, once it is on the host."""
+        top = min(top, self._vocab)
+        self._launch(
+            sampling.score_kernel,
+            (picks,),
+            self._batch,
+            self._rows.tokens_at,
+            self.logits,
+            self._stride,
+            self._scores,
+            top,
+            self._all_ids,
+            self._vocab,
+            PER_LANE=triton.next_power_of_2(self._blocks),
+            num_warps=16,
+            first=True,
+        )
+        return self._scores[: picks * 2 * (top + 1)].view(picks, top + 1, 2)
+
+
+def read_scores(words: np.ndarray) -> Scores:
+    logprobs, integers = words[..., 0].view(np.float32), words[..., 1]
+    return Scores(logprobs[:, 0], integers[:, 0], integers[:, 1:], logprobs[:, 1:])

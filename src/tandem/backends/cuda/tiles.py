@@ -1,0 +1,126 @@
+"""Which kernel multiplies how many rows: from measurements where there are any, else by a rule."""
+
+import json
+import logging
+import math
+import os
+import re
+from dataclasses import astuple, dataclass
+from pathlib import Path
+
+from tandem.backends.cuda.launch import Gpu
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+ROW_CLASSES = (8, 16, 32, 48, 64, 96, 128, 160, 192, 256, 384, 512, 1024, 2048, 8192)
+"""A row count takes the choice of the first class that holds it, or else of the last."""
+_SHIPPED = Path(__file__).with_name("hopper_tiles.json")
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Rows, outputs and inputs per block and step; see `kernels/product.py`."""
+
+    m: int
+    n: int
+    k: int
+    warps: int
+    stages: int
+    transposed: bool = False
+    bulk: bool = False
+    """Loads through Hopper's bulk copy engine."""
+    early: bool = True
+    """Lets the next kernel's blocks take their places at the start, not after the sum. That hides
+    more of its launch, but may crowd them onto the processors that had room."""
+
+    @property
+    def by_warp_group(self) -> bool:
+        """Whether Hopper multiplies it with its four-warp instructions."""
+        return (self.n if self.transposed else self.m) >= 64 and self.warps >= 4
+
+
+@dataclass(frozen=True)
+class Choice:
+    tile: Tile
+    cublas: bool
+    """cuBLAS and a separate ending are faster than the best tile."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    ending: str
+    outputs: int
+    inputs: int
+    fp8: bool
+
+
+Table = dict[Shape, dict[int, Choice]]
+
+
+class Tiles:
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._shipped = read_table(_SHIPPED) if gpu.hopper else {}
+        self._measured = self._shipped | read_table(tuned_file(gpu))
+        self.in_use: Table = {}
+
+    def choose(self, shape: Shape, rows: int) -> Choice:
+        if shape not in self.in_use:
+            self.in_use[shape] = dict(self._measured.get(shape) or self._of_a_similar_shape(shape))
+        row_class = next((most for most in ROW_CLASSES if rows <= most), ROW_CLASSES[-1])
+        return self.in_use[shape].get(row_class) or self._by_rule(shape, row_class)
+
+    def _of_a_similar_shape(self, shape: Shape) -> dict[int, Choice]:
+        """The outputs decide how many blocks a tile makes, so they count most."""
+
+        def distance(other: Shape) -> float:
+            outputs, inputs = other.outputs / shape.outputs, other.inputs / shape.inputs
+            return abs(math.log(outputs)) + abs(math.log(inputs)) / 4
+
+        alike = [s for s in self._shipped if (s.ending, s.fp8) == (shape.ending, shape.fp8)]
+        return self._shipped[min(alike, key=distance)] if alike else {}
+
+    def _by_rule(self, shape: Shape, rows: int) -> Choice:
+        """Tiles as wide as leaves every processor a block, within Ampere's shared memory."""
+        if rows > 64:
+            return Choice(Tile(64 if rows <= 256 else 128, 64, 64, 4, 4), cublas=True)
+        n = next((n for n in (64, 32) if shape.outputs >= 2 * n * self._gpu.processors), 16)
+        return Choice(Tile(max(rows, 16), n, 128, 4 if rows > 16 else 2, 4), cublas=False)
+
+
+def tuned_file(gpu: Gpu) -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    name = re.sub(r"\W+", "-", gpu.name).lower() + ("-hopper" if gpu.hopper else "")
+    return cache / "tandem" / f"tiles-{name}.json"
+
+
+def read_table(file: Path) -> Table:
+    """A file that cannot be used costs speed, never a start."""
+    if not file.exists():
+        return {}
+    try:
+        stored = json.loads(file.read_text(encoding="utf-8-sig"))
+        if stored["version"] != FORMAT_VERSION:
+            raise ValueError(f"its version is {stored['version']}, not {FORMAT_VERSION}")
+        table: Table = {}
+        for shape, rows, tile, cublas in stored["choices"]:
+            table.setdefault(Shape(*shape), {})[rows] = Choice(Tile(*tile), cublas)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        log.warning("Ignoring %s (%r); run `tandem bench tune` to replace it", file, error)
+        return {}
+    return table
+
+
+def write_table(file: Path, table: Table) -> None:
+    lines = [
+        json.dumps([astuple(shape), rows, astuple(choice.tile), choice.cublas])
+        for shape, choices in table.items()
+        for rows, choice in choices.items()
+    ]
+    file.parent.mkdir(parents=True, exist_ok=True)
+    draft = file.with_suffix(f".{os.getpid()}.tmp")
+    draft.write_text(
+        f'{{"version": {FORMAT_VERSION}, "choices": [\n' + ",\n".join(lines) + "\n]}\n"
+    )
+    draft.replace(file)

@@ -1,0 +1,87 @@
+"""Weights on their way to the GPU. They stay row-major; only the order of rows changes."""
+
+import warnings
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from tandem.backends.ops import Linear
+from tandem.checkpoints.types import Tensor
+
+_FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_FP8_MAX = 448.0
+Arrange = Callable[[list[torch.Tensor]], torch.Tensor]
+"""Joins the parts' rows in the order that the kernel wants."""
+
+
+@dataclass(eq=False)
+class Matrix:
+    values: torch.Tensor
+    """[outputs, inputs]: bfloat16, or uint8 that holds FP8."""
+    scales: torch.Tensor | None = None
+    bias: torch.Tensor | None = None
+
+
+def load_floats(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    if tensor.random_std is not None:
+        generator = torch.Generator(device).manual_seed(zlib.crc32(tensor.name.encode()))
+        empty = torch.empty(tensor.shape, dtype=dtype, device=device)
+        return empty.normal_(0, tensor.random_std, generator=generator)
+    if stored := _FLOAT_TYPES.get(tensor.dtype):
+        array = tensor.raw()
+    else:
+        array = tensor.floats()
+        stored = getattr(torch, array.dtype.name)
+    values = _copy_bytes(array, device).view(stored).to(dtype)
+    tensor.release()
+    return values
+
+
+def load_matrix(
+    parts: Sequence[Linear], device: torch.device, quantize: bool, arrange: Arrange = torch.cat
+) -> Matrix:
+    if quantize or all(part.weight.dtype == "F8_E4M3" for part in parts):
+        values, scales = zip(*(_load_fp8(part.weight, device) for part in parts), strict=True)
+        matrix = Matrix(arrange(list(values)), arrange(list(scales)))
+    else:
+        matrix = Matrix(arrange([load_floats(p.weight, device, torch.bfloat16) for p in parts]))
+    if any(part.bias for part in parts):
+        matrix.bias = arrange([_load_bias(part, device) for part in parts])
+    return matrix
+
+
+def alternate(parts: list[torch.Tensor]) -> torch.Tensor:
+    return torch.stack(parts, dim=1).flatten(0, 1)
+
+
+def pair_rotated_dims(rows: torch.Tensor, head_dim: int) -> torch.Tensor:
+    """Puts dimension i + head_dim / 2 of each head right after dimension i.
+
+    Queries and keys get the same order, so their dot products do not change.
+    """
+    return rows.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
+
+
+def _load_fp8(tensor: Tensor, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    if (stored_scales := tensor.row_scales()) is not None:
+        values = _copy_bytes(tensor.raw(), device)
+        tensor.release()
+        return values, torch.tensor(stored_scales, dtype=torch.float32, device=device)
+    floats = load_floats(tensor, device, torch.float32)
+    scales = floats.abs().amax(dim=1).clamp_min(1e-12) / _FP8_MAX
+    return floats.div_(scales[:, None]).to(torch.float8_e4m3fn).view(torch.uint8), scales
+
+
+def _load_bias(linear: Linear, device: torch.device) -> torch.Tensor:
+    if linear.bias is None:
+        return torch.zeros(linear.weight.shape[0], device=device)
+    return load_floats(linear.bias, device, torch.float32)
+
+
+def _copy_bytes(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(np.ascontiguousarray(array).view(np.uint8)).to(device, copy=True)
