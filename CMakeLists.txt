@@ -61,6 +61,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   add_kernels(avx2 avx2 ${avx2})
+  # The source orders these loops to fit 16 registers, and GCC's reordering costs up to a tenth.
+  target_compile_options(avx2 PRIVATE
+    "$<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter;-fno-tree-reassoc;-fno-schedule-insns2>")
   add_kernels(avx512 avx512 ${avx512})
   add_kernels(vnni avx512 ${avx512} -mavx512vnni)
   if(CMAKE_SYSTEM_NAME STREQUAL "Linux")

@@ -118,9 +118,10 @@ void KvCache::attend_span(const Queries& q, const AttentionLayer& layer, int ind
   const int first = first_seen(q.position, layer.window) / kPage;
   const int end = ceil_div(q.position + q.tokens, kPage);
   auto entry = [&](int i) {
-    return first <= i && i < end ? page(q.run->row->pages[i], layer.index, q.kv_head) : nullptr;
+    return page(q.run->row->pages[std::clamp(i, first, end - 1)], layer.index, q.kv_head);
   };
   Span span{head_dim_, q.heads, q.tokens, q.position, layer.window, index * kSpan, loaded};
+  span.is_first = index == first / kPages;
   for (int i = 0; i < kPages; i++) {
     span.pages[i] = entry(index * kPages + i);
     span.upcoming[i] = entry((index + 1) * kPages + i);

@@ -24,8 +24,4 @@ TANDEM_INLINE uint16_t to_half(float x) {
   return sign | (magnitude - (112u << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13;
 }
 
-TANDEM_INLINE uint16_t to_bfloat(float x) {
-  return x != x ? 0x7FC0 : (bits_of(x) + 0x7FFF + (bits_of(x) >> 16 & 1)) >> 16;
-}
-
 }  // namespace tandem

@@ -6,20 +6,18 @@
 namespace tandem {
 
 constexpr int kMaxProductRows = 128;
+constexpr int kMaxSlice = 256;
 constexpr int kMaxHeadDim = 512;
 constexpr int kMaxQueries = 48;
 // Attention cuts the context at multiples of this, whatever the batch, and merges in order.
 constexpr int kSpan = 128;
 
-// Rows of activations. Only the forms that the weights need are filled in.
+// Rows of activations, in whichever forms the weights need.
 struct Inputs {
   int rows;
-  const float* floats;
-  size_t stride;
-  const uint16_t* bfloats;  // readable up to the next multiple of 32 rows
-  size_t bfloat_stride;
-  const InputBlock* blocks;
-  size_t block_stride;  // `blocks` is [depth / 32][block_stride], a row in each entry
+  float* slices;       // rows * round_up(depth, kMaxSlice)
+  InputBlock* blocks;  // [depth / 32][rows], readable for 16 more
+  uint16_t* bfloats;   // [depth / 32][round_up(rows, 16)][32]
 };
 
 // One span of the context, for consecutive tokens of a request and query heads that share keys.
@@ -29,8 +27,9 @@ struct Span {
   int window;
   int start;                                // a multiple of kSpan
   const float* queries;                     // [tokens * heads][head_dim], already scaled
-  const uint16_t* pages[kSpan / kPage];     // null where no token looks
-  const uint16_t* upcoming[kSpan / kPage];  // the next span's, to prefetch
+  bool is_first;                            // No earlier call has fetched its pages.
+  const uint16_t* pages[kSpan / kPage];     // Any page where no token looks.
+  const uint16_t* upcoming[kSpan / kPage];  // the next span's
 };
 
 // Attention over part of a context: weighted values, then the largest score and the weights' sum.
@@ -43,8 +42,8 @@ struct Kernels {
   void (*product)(const Panel& panel, const Panel* gate, const Inputs& x, float* out, size_t stride,
                   bool add);
   void (*read_output)(const Panel& panel, int output, float* weights);
-  void (*to_blocks)(const float* x, int count, InputBlock* blocks, size_t block_stride);
-  void (*to_bfloats)(const float* x, int count, uint16_t* out);
+  // Fills in one row of each form that is not null.
+  void (*convert)(const float* x, int depth, const Inputs& inputs, int row);
   void (*rms_norm)(const float* x, const float* weight, int count, float epsilon, float* out);
 
   // `turns` holds head_dim / 2 cosines, then as many sines.

@@ -135,24 +135,30 @@ void write_floats(const uint8_t* row, int inputs, const Panel& panel, int index,
   uint8_t padded[kBlock * kBytes];
   if (const int rest = inputs - index * kBlock; rest < kBlock)
     from = (uint8_t*)std::memcpy(std::memset(padded, 0, sizeof padded), from, rest * kBytes);
-  uint8_t* const start = panel.streams + panel.offset(index * (kBlock / 2 / PairsPerPiece), PairsPerPiece * kPairBytes);
+  uint8_t* const start = panel.streams + panel.offset(index * (kBlock / 2 / PairsPerPiece),
+                                                      PairsPerPiece * kPairBytes);
   const size_t gap = panel.stream_bytes;
 #pragma GCC unroll 16
   for (int pair = 0; pair < kBlock / 2; pair++) {
-    uint8_t* to = start + (PairsPerPiece > 1 ? pair * kPairBytes : pair % kStreams * gap + pair / kStreams * kPairBytes);
+    uint8_t* to =
+        start + (PairsPerPiece > 1 ? pair * kPairBytes
+                                   : pair % kStreams * gap + pair / kStreams * kPairBytes);
     for (int i = 0; i < kWords; i++)
       ((Word*)to)[i * kPanel + output] = read<Word>(from + (pair * kWords + i) * sizeof(Word));
   }
 }
 
 template <Type T>
-void pack_panel(const Matrix& matrix, Type stored, const uint8_t* rows, size_t row_bytes, int outputs, const Panel panel) {
+void pack_panel(const Matrix& matrix, Type stored, const uint8_t* rows, size_t row_bytes,
+                int outputs, const Panel panel) {
   const int inputs = matrix.inputs;
   for (int index = 0; index < panel.depth / kBlock; index++) {
     for (int output = 0; output < outputs; output++) {
       const uint8_t* row = rows + output * row_bytes;
       if constexpr (format_of(T).quantized()) {
-        write_block<T>(stored == T ? read_block<T>(row, index) : quantize<T>(stored, row, index, inputs), panel, index, output);
+        write_block<T>(
+            stored == T ? read_block<T>(row, index) : quantize<T>(stored, row, index, inputs),
+            panel, index, output);
       } else if (T == Type::BF16 && matrix.tiled) {
         write_floats<T, kBlock / 2>(row, inputs, panel, index, output);
       } else {
@@ -186,7 +192,8 @@ Matrix::Matrix(Device& device, Type stored, Type packed, int outputs, int inputs
   require_equal("a matrix's size in bytes", data.size(), outputs * row_bytes);
   if (has_bias_) require_equal("a bias's length", bias.size(), outputs);
 
-  const int blocks = ceil_div(inputs, kBlock), pieces_per_block = to.quantized() || tiled ? 1 : kBlock / 2;
+  const int blocks = ceil_div(inputs, kBlock),
+            pieces_per_block = to.quantized() || tiled ? 1 : kBlock / 2;
   pieces_ = blocks * pieces_per_block;
   piece_bytes_ = to.block_bytes() / pieces_per_block;
   factor_halves_ = to.has_factors() ? blocks / kSuperBlocks * 2 * kPanel : 0;

@@ -67,53 +67,42 @@ void Program::uses(const Matrix& matrix) const {
 void Program::run_products(const Buffer& x, int rows, const std::vector<Product>& products,
                            bool add) {
   int panels = 0;
-  bool wants_blocks = false, wants_bfloats = false;
+  bool slices = false, blocks = false, bfloats = false;
   for (const auto& [weights, gate, out] : products) {
     panels += weights.panels();
-    for (const Matrix* matrix : {&weights, gate ? &*gate : &weights}) {
-      wants_blocks |= format_of(matrix->type).quantized();
-      wants_bfloats |= matrix->tiled;
-    }
+    for (const Matrix* matrix : {&weights, gate ? &*gate : &weights})
+      (format_of(matrix->type).quantized() ? blocks : matrix->tiled ? bfloats : slices) = true;
   }
 
   // Rows are taken in chunks of even size, which stay in cache while the panels go by.
-  const int chunk =
-      round_up(ceil_div(rows, ceil_div(rows, kMaxProductRows)), rows > kMaxProductRows ? 32 : 1);
-  const int chunks = ceil_div(rows, chunk), depth = round_up(x.width, kBlock);
-  const size_t chunk_blocks = size_t(chunk) * (depth / kBlock), bfloat_stride = depth + 32;
-  const size_t bfloat_bytes = wants_bfloats * round_up(rows, 32) * bfloat_stride * sizeof(uint16_t);
-  const size_t bytes =
-      bfloat_bytes + wants_blocks * (chunks * chunk_blocks + 16) * sizeof(InputBlock);
-  if (bytes > scratch_bytes_) scratch_ = reserve(bytes), scratch_bytes_ = bytes;
-  auto bfloats = [&](int row) { return (uint16_t*)scratch_.get() + row * bfloat_stride; };
-  auto blocks = [&](int row) {
-    return (InputBlock*)(scratch_.get() + bfloat_bytes) + row / chunk * chunk_blocks + row % chunk;
+  const int chunks = ceil_div(rows, kMaxProductRows), depth = round_up(x.width, kBlock);
+  const int chunk = round_up(ceil_div(rows, chunks), 16);
+  const size_t slice_bytes = slices * sizeof(float) * chunk * round_up(depth, kMaxSlice);
+  const size_t block_bytes = blocks * sizeof(InputBlock) * (size_t(chunk) * depth / kBlock + 16);
+  const size_t bytes = slice_bytes + block_bytes + bfloats * sizeof(uint16_t) * chunk * depth;
+  if (chunks * bytes > scratch_bytes_)
+    scratch_ = reserve(chunks * bytes), scratch_bytes_ = chunks * bytes;
+  auto inputs_of = [&](int index) {
+    uint8_t* start = scratch_.get() + index * bytes;
+    return Inputs{std::min(chunk, rows - index * chunk), slices ? (float*)start : nullptr,
+                  blocks ? (InputBlock*)(start + slice_bytes) : nullptr,
+                  bfloats ? (uint16_t*)(start + slice_bytes + block_bytes) : nullptr};
   };
 
-  const Kernels& kernels = device_.kernels;
-  if (bytes) {
-    device_.for_rows(rows, [&](int row) {
-      if (wants_blocks) kernels.to_blocks(x.row(row), depth, blocks(row), chunk);
-      if (wants_bfloats) kernels.to_bfloats(x.row(row), depth, bfloats(row));
-    });
-  }
-  device_.for_each(
-      in_range("a product's task count", int64_t(chunks) * panels, 0, INT32_MAX), [&](int task) {
-        const int row = task / panels * chunk;
-        int index = task % panels;
-        const Product* product = products.data();
-        while (index >= product->weights.panels()) index -= product++->weights.panels();
-        const Inputs inputs{.rows = std::min(chunk, rows - row),
-                            .floats = x.row(row),
-                            .stride = x.stride,
-                            .bfloats = wants_bfloats ? bfloats(row) : nullptr,
-                            .bfloat_stride = bfloat_stride,
-                            .blocks = wants_blocks ? blocks(row) : nullptr,
-                            .block_stride = size_t(chunk)};
-        const Panel gate = product->gate ? product->gate->panel(index) : Panel{};
-        kernels.product(product->weights.panel(index), product->gate ? &gate : nullptr, inputs,
-                        product->out.row(row) + index * kPanel, product->out.stride, add);
-      });
+  device_.for_rows(rows, [&](int row) {
+    device_.kernels.convert(x.row(row), depth, inputs_of(row / chunk), row % chunk);
+  });
+  const int tasks = in_range("a product's task count", int64_t(chunks) * panels, 0, INT32_MAX);
+  device_.for_each(tasks, [&](int task) {
+    int index = task % panels;
+    const Product* product = products.data();
+    while (index >= product->weights.panels()) index -= product++->weights.panels();
+    const auto& [weights, gate, out] = *product;
+    const Panel gate_panel = gate ? gate->panel(index) : Panel{};
+    device_.kernels.product(weights.panel(index), gate ? &gate_panel : nullptr,
+                            inputs_of(task / panels),
+                            out.row(task / panels * chunk) + index * kPanel, out.stride, add);
+  });
 }
 
 void Program::run(const Step& step) {

@@ -25,10 +25,22 @@ TANDEM_INLINE void shape_tiles(int rows, int depth_bytes) {
   _tile_loadconfig(&shapes);
 }
 
+void to_bfloats(const float* x, int count, uint16_t* out, int row, int rows) {
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats value = load(x + i);
+    const Ints finite = value == value ? Ints(value) : Ints{} + 0x7FC00000;
+    const Ints rounded = (finite + 0x7FFF + (finite >> 16 & 1)) >> 16;
+    uint16_t* to = out + (size_t(i / kBlock) * round_up(rows, 16) + row) * kBlock + i % kBlock;
+    _mm256_storeu_si256((__m256i*)to, _mm512_cvtepi32_epi16(__m512i(rounded)));
+  }
+}
+
 // Activations are rounded to bfloat16. Tiles round unlike vectors, so they serve every batch size.
 void amx_bf16_product(const Panel& panel, const Inputs& x, float* sums) {
-  constexpr int kRowBytes = kPanel * sizeof(float), kStepBytes = kBlock * kPanel * 2;
-  const size_t stride = x.bfloat_stride * sizeof(uint16_t);
+  constexpr int kRowBytes = kPanel * sizeof(float),
+                kPieceBytes = format_of(Type::BF16).block_bytes();
+  const size_t blocks = panel.depth / kBlock, passes = ceil_div(x.rows, 32),
+               pace = kPieceBytes / passes;
   shape_tiles(min(x.rows, 16), 64);
   for (int row = 0; row < x.rows; row += 32) {
     const bool tall = x.rows - row > 16;
@@ -40,18 +52,21 @@ void amx_bf16_product(const Panel& panel, const Inputs& x, float* sums) {
       _tile_loadd(2, lower, kRowBytes);
       _tile_loadd(3, lower + 16, kRowBytes);
     }
-    for (int k = 0; k < panel.depth; k += kBlock) {
-      const uint8_t* weights = panel.streams + panel.offset(k / kBlock, kStepBytes);
-      const size_t ahead = panel.offset(k / kBlock + 2, kStepBytes);
-      if (row == 0)
-        for (int i = 0; i < kStepBytes; i += kCacheLine) prefetch(panel.streams, ahead + i);
-      _tile_loadd(4, x.bfloats + row * x.bfloat_stride + k, stride);
+    for (size_t block = 0; block < blocks; block++) {
+      const uint8_t* weights = panel.streams + panel.offset(block, kPieceBytes);
+      const uint16_t* inputs = x.bfloats + (block * round_up(x.rows, 16) + row) * kBlock;
+      // Several passes each fetch their share of the next panel.
+      const size_t ahead =
+          panel.offset(block + (passes == 1 ? 2 : blocks), kPieceBytes) + row / 32 * pace;
+      for (size_t i = 0; i < pace; i += kCacheLine)
+        _mm_prefetch((const char*)(uintptr_t(panel.streams) + ahead + i), _MM_HINT_T1);
+      _tile_loadd(4, inputs, 64);
       _tile_loadd(6, weights, kRowBytes);
       _tile_dpbf16ps(0, 4, 6);
       _tile_loadd(7, weights + 64, kRowBytes);
       _tile_dpbf16ps(1, 4, 7);
       if (tall) {
-        _tile_loadd(5, x.bfloats + (row + 16) * x.bfloat_stride + k, stride);
+        _tile_loadd(5, inputs + 16 * kBlock, 64);
         _tile_dpbf16ps(2, 5, 6);
         _tile_dpbf16ps(3, 5, 7);
       }
@@ -67,11 +82,67 @@ void amx_bf16_product(const Panel& panel, const Inputs& x, float* sums) {
   _tile_release();
 }
 
+// The tiles find each block's integer products, which are exact, and vectors scale them as they
+// always do. So the bits are those of `quantized_product`, which serves the smaller batches.
+template <Type T>
+void amx_quantized_product(const Panel& panel, const Inputs& x, float* sums) {
+  const int rows = x.rows;
+  // Double-buffered: the tiles work on one block while vectors scale the one before.
+  Ints quads[2][kPanelVectors][kQuads], products[2][kMaxProductRows][kPanelVectors];
+  auto unpack = [&](int block) INLINED {
+    const WeightBlock<T> weights(panel, block);
+    UNROLLED for (int i = 0; i < kPanelVectors * kQuads; i++)
+        quads[block % 2][i / kQuads][i % kQuads] = weights.quad(i % kQuads, i / kQuads * kLanes);
+  };
+  const int blocks = panel.depth / kBlock;
+  shape_tiles(16, kBlock);
+  unpack(0);
+  for (int block = 0; block <= blocks; block++) {
+    if (block < blocks) {
+      expose(quads);
+      _tile_loadd(6, quads[block % 2][0], 64);
+      _tile_loadd(7, quads[block % 2][1], 64);
+      expose(quads);
+    }
+    if (block + 1 < blocks) unpack(block + 1);
+    prefetch_block<T>(panel, block + 3);
+    const WeightBlock<T> previous(panel, max(block - 1, 0));
+    const UnpackedBlock<T> halves[] = {{previous, 0}, {previous, kLanes}};
+    for (int row = 0; row < rows; row += 16) {
+      if (block < blocks) {
+        _tile_loadd(4, x.blocks + size_t(block) * rows + row, sizeof(InputBlock));
+        _tile_zero(0);
+        _tile_zero(1);
+        _tile_dpbsud(0, 4, 6);
+        _tile_dpbsud(1, 4, 7);
+      }
+      for (int r = row; block > 0 && r < min(row + 16, rows); r++) {
+        UNROLLED for (int v = 0; v < kPanelVectors; v++) add_scaled<T, 1, 1>(
+            halves[v], x.blocks + size_t(block - 1) * rows + r, v * kLanes, sums + r * kPanel,
+            [&](int, Ints* out) INLINED { *out = products[(block - 1) % 2][r][v]; });
+      }
+      if (block < blocks) {
+        expose(products);
+        _tile_stored(0, &products[block % 2][row][0], sizeof products[0][0]);
+        _tile_stored(1, &products[block % 2][row][1], sizeof products[0][0]);
+        expose(products);
+      }
+    }
+  }
+  _tile_release();
+}
+
 // Whether the tiles took the product.
 template <Type T>
 TANDEM_INLINE bool amx_product(const Panel& panel, const Inputs& x, float* sums) {
-  if constexpr (T == Type::BF16) amx_bf16_product(panel, x, sums);
-  return T == Type::BF16;
+  if constexpr (T == Type::BF16) {
+    amx_bf16_product(panel, x, sums);
+    return true;
+  } else if constexpr (format_of(T).quantized() && format_of(T).scales != Scales::BytePair) {
+    if (x.rows >= 16) amx_quantized_product<T>(panel, x, sums);
+    return x.rows >= 16;
+  }
+  return false;
 }
 
 }  // namespace

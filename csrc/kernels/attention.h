@@ -55,6 +55,24 @@ void attend(const Span& span, float* partials) {
   const int first = max(offset - span.window + 1, 0), last = min(offset + span.tokens, kSpan);
   const int first_page = first / kPage, end_page = ceil_div(last, kPage);
 
+  // While one span is computed the next is fetched, as four streams. The first must be waited for.
+  if (span.is_first) {
+    for (int page = first_page; page < end_page; page += kStreams) {
+      for (int line = 0; line < dim; line++) {
+        UNROLLED for (int i = 0; i < kStreams; i++)
+            prefetch(span.pages[min(page + i, end_page - 1)], line * kCacheLine);
+      }
+    }
+  }
+
+  int fetched = 0;  // lines of each stream, which is two pages
+  auto fetch_some = [&]() INLINED {
+    const int second = fetched >= keys / 16, line = fetched - second * keys / 16;
+    UNROLLED for (int i = 0; i < 4 * kStreams; i++)
+        prefetch(span.upcoming[i % kStreams * 2 + second], (line + i / kStreams) * kCacheLine);
+    fetched += 4;
+  };
+
   for (int page = first_page; page < end_page; page += 2) {
     const uint16_t* pair[] = {span.pages[page], span.pages[min(page + 1, end_page - 1)]};
     for_tiles(queries, [&]<int Rows, int Width>(int row, int slot) INLINED {
@@ -62,11 +80,11 @@ void attend(const Span& span, float* partials) {
       UNROLLED for (int v = 0; v < Width; v++) columns[v] =
           pair[(slot + v * kLanes) / kPage] + (slot + v * kLanes) % kPage;
       Tile<Rows, Width> tile{};
-      for (size_t d = 0; d < size_t(dim); d++) {
-        UNROLLED for (int v = 0; v < Width; v += kPage / kLanes)
-            prefetch(columns[v] + keys + d * kPage);
-        tile.add(span.queries + row * dim + d, dim,
-                 [&](int v) INLINED { return load_halves(columns[v] + d * kPage); });
+      for (int run = 0; run < dim; run += 16) {
+        if (row == 0 && slot == 0) fetch_some();
+        for (size_t d = run, end = min(run + 16, dim); d < end; d++)
+          tile.add(span.queries + row * dim + d, dim,
+                   [&](int v) INLINED { return load_halves(columns[v] + d * kPage); });
       }
       tile.write(scores + row * kStride + page * kPage + slot, kStride);
     });
@@ -89,14 +107,11 @@ void attend(const Span& span, float* partials) {
       Tile<Rows, Width> tile{};
       for (int page = first_page; page < end_page; page++) {
         const uint16_t* values = span.pages[page] + keys;
-        const uint16_t* upcoming = span.upcoming[page] ? span.upcoming[page] : values;
+        if (row == 0 && output == 0) fetch_some();
         const size_t end = min(last - page * kPage, kPage);
-        for (size_t slot = max(first - page * kPage, 0); slot < end; slot++) {
-          UNROLLED for (int v = 0; v < Width; v += kPage / kLanes)
-              prefetch(upcoming + columns[v] + slot * 16);
+        for (size_t slot = max(first - page * kPage, 0); slot < end; slot++)
           tile.add(scores + row * kStride + page * kPage + slot, kStride,
                    [&](int v) INLINED { return load_halves(values + columns[v] + slot * 16); });
-        }
       }
       tile.write(partials + row * stride + base + output, stride);
     });

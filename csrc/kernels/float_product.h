@@ -18,8 +18,10 @@ constexpr bool kBf16Tiles = false;
 template <Type T, int Second>
 TANDEM_INLINE Floats load_weights(const uint8_t* pair, int output) {
   if constexpr (T == Type::BF16) {
+    // Volatile, so that it is read from memory instead of taking a register from the sums.
+    static const volatile Ints upper_half = Ints{} - 0x10000;
     Ints both = load<Ints>(pair + output * 4);
-    return Floats(Second ? both & -0x10000 : both << 16);
+    return Floats(Second ? both & upper_half : both << 16);
   } else if constexpr (T == Type::F16) {
     return load_halves((const uint16_t*)pair + Second * kPanel + output);
   } else {
@@ -28,45 +30,105 @@ TANDEM_INLINE Floats load_weights(const uint8_t* pair, int output) {
 }
 
 template <Type T>
-void float_product(const Panel& panel, const Inputs& x, float* sums) {
-  constexpr int kPairBytes = 2 * kPanel * format_of(T).bits / 8;
-  constexpr int kSliceBytes = 16384, kSlice = 2 * kSliceBytes / kPairBytes;
-  const int tiles = ceil_div(x.rows, kTileRows);
-  const int passes = tiles * kPanelVectors / tile_width(x.rows / tiles);
-  const size_t pace = ceil_div(kPairBytes, passes), stride = x.stride, gap = panel.stream_bytes;
+constexpr int kPairBytes = 2 * kPanel* format_of(T).bits / 8;
+template <Type T>
+constexpr int kOutputBytes = T == Type::F16 ? 2 : 4;
 
-  for (int first = 0; first < panel.depth; first += kSlice) {
-    const uint8_t* slice = panel.streams + panel.offset(first / 2, kPairBytes);
-    const int depth = min(kSlice, panel.depth - first);
-    size_t ahead = passes == 1 ? 512 : kSliceBytes / kStreams;
-    for_tiles(x.rows, [&]<int Rows, int Width>(int row, int output) INLINED {
-      const float* inputs = x.floats + row * stride + first;
-      const uint8_t* pair = slice + output * (T == Type::F16 ? 2 : 4);
-      Tile<Rows, Width> tile;
-      tile.read(sums + row * kPanel + output, kPanel);
-      size_t lead = ahead - (pair - slice);
-      for (size_t left = depth / 2; left > 0; left--) {
-        UNROLLED for (int line = 0; line < kPairBytes * Width / kPanelVectors; line += kCacheLine)
-          prefetch(pair, lead + line);
-        tile.add(inputs, stride, [&](int v) INLINED { return load_weights<T, 0>(pair, v * kLanes); });
-        tile.add(inputs + 1, stride, [&](int v) INLINED { return load_weights<T, 1>(pair, v * kLanes); });
-        inputs = opaque(inputs + 2);
-        pair += gap;
-        if (left % kStreams == 1) pair -= kStreams * gap - kPairBytes, lead += pace - kPairBytes;
+// Activations are [depth / kSlice][rows][kSlice], so that they too are read in sequence.
+constexpr int kSlice = kLanes > 8 ? 128 : 256;
+static_assert(kMaxSlice % kSlice == 0);
+
+void to_slices(const float* x, int count, float* out, int row, int rows) {
+  for (int i = 0; i < count; i += kLanes)
+    store(out + (size_t(i / kSlice) * rows + row) * kSlice + i % kSlice, load(x + i));
+}
+
+// For few rows: each tile widens the weights for itself.
+template <Type T>
+void narrow_slice(const uint8_t* slice, size_t gap, int depth, const float* x, int rows,
+                  float* sums) {
+  const bool one_pass = rows <= kTileRows && tile_width(rows) == kPanelVectors;
+  size_t ahead = one_pass ? 512 : depth / 2 * kPairBytes<T> / kStreams;
+  const int share = 256 * kPairBytes<T> / (rows * kPanelVectors) + 1;
+  for_tiles(rows, [&]<int Rows, int Width>(int row, int output) INLINED {
+    const float* inputs = x + row * kSlice;
+    const uint8_t* pair = slice + output * kOutputBytes<T>;
+    const size_t pace = share * Rows * Width / 256;
+    size_t lead = ahead - output * kOutputBytes<T>;
+    Tile<Rows, Width> tile;
+    tile.read(sums + row * kPanel + output, kPanel);
+    for (size_t left = depth / 2; left > 0; left--, inputs += 2) {
+      UNROLLED for (int i = 0; i < kPairBytes<T> * Width / kPanelVectors; i += kCacheLine)
+          prefetch(pair, lead + i);
+      tile.add(inputs, kSlice, [&](int v) INLINED { return load_weights<T, 0>(pair, v * kLanes); });
+      tile.add(inputs + 1, kSlice,
+               [&](int v) INLINED { return load_weights<T, 1>(pair, v * kLanes); });
+      pair += gap;
+      if (left % kStreams == 1)
+        pair -= kStreams * gap - kPairBytes<T>, lead += pace - kPairBytes<T>;
+    }
+    tile.write(sums + row * kPanel + output, kPanel);
+    ahead += depth / 2 / kStreams * pace;
+  });
+}
+
+// sums[rows][2 vectors] += x * weights, while `bytes` of each stream from `upcoming` are fetched.
+void widened_strip(const Floats (*weights)[2], int depth, const float* x, int rows, float* sums,
+                   uintptr_t upcoming, size_t gap, int bytes) {
+  const int per_row = bytes / rows + 1;
+  int fetched = 0;
+  for_heights(rows, [&]<int Rows>(int row) INLINED {
+    for (; fetched < (row + Rows) * per_row; fetched += kCacheLine) {
+      UNROLLED for (int stream = 0; stream < kStreams; stream++)
+          prefetch(nullptr, upcoming + stream * gap + fetched);
+    }
+    const float* inputs = x + row * kSlice;
+    Tile<Rows, 2> tile;
+    tile.read(sums + row * kPanel, kPanel);
+    for (size_t k = 0; k < size_t(depth); k += 2) {
+      prefetch(inputs, (kSlice + k) * Rows * sizeof(float));
+      tile.add(inputs + k, kSlice, [&](int v) INLINED { return weights[k][v]; });
+      tile.add(inputs + k + 1, kSlice, [&](int v) INLINED { return weights[k + 1][v]; });
+    }
+    tile.write(sums + row * kPanel, kPanel);
+  });
+}
+
+// For many rows: a strip of the weights is widened once, for all tiles.
+template <Type T>
+void widened_slice(const uint8_t* slice, size_t gap, int depth, const float* x, int rows,
+                   float* sums) {
+  constexpr int kStrips = kPanelVectors / 2;
+  const int bytes = depth / 2 * kPairBytes<T> / kStreams / kStrips;
+  Floats weights[kSlice][2];
+  for (int strip = 0; strip < kStrips; strip++) {
+    for (size_t i = 0; i < size_t(depth) / 2; i++) {
+      const uint8_t* pair = slice + i % kStreams * gap + i / kStreams * kPairBytes<T>;
+      UNROLLED for (int v = 0; v < 2; v++) {
+        weights[2 * i][v] = load_weights<T, 0>(pair, (2 * strip + v) * kLanes);
+        weights[2 * i + 1][v] = load_weights<T, 1>(pair, (2 * strip + v) * kLanes);
       }
-      ahead += depth / (2 * kStreams) * pace;
-      tile.write(sums + row * kPanel + output, kPanel);
-    });
+    }
+    widened_strip(weights, depth, x, rows, sums + 2 * strip * kLanes,
+                  uintptr_t(slice) + (kStrips + strip) * bytes, gap, bytes);
   }
 }
 
 template <Type T>
+void float_product(const Panel& panel, const Inputs& x, float* sums) {
+  const auto multiply = x.rows < 8 * kTileRows ? narrow_slice<T> : widened_slice<T>;
+  for (int first = 0; first < panel.depth; first += kSlice)
+    multiply(panel.streams + panel.offset(first / 2, kPairBytes<T>), panel.stream_bytes,
+             min(kSlice, panel.depth - first), x.slices + size_t(first) * x.rows, x.rows, sums);
+}
+
+template <Type T>
 void read_float_output(const Panel& panel, int output, float* weights) {
-  constexpr int kPairBytes = 2 * kPanel * format_of(T).bits / 8;
   constexpr int kPairs = T == Type::BF16 && kBf16Tiles ? kBlock / 2 : 1;
   const int lane = output % kLanes;
   for (int i = 0; i < panel.depth / 2; i++) {
-    const uint8_t* pair = panel.streams + panel.offset(i / kPairs, kPairs * kPairBytes) + i % kPairs * kPairBytes;
+    const uint8_t* pair = panel.streams + panel.offset(i / kPairs, kPairs * kPairBytes<T>) +
+                          i % kPairs * kPairBytes<T>;
     weights[2 * i] = load_weights<T, 0>(pair, output - lane)[lane];
     weights[2 * i + 1] = load_weights<T, 1>(pair, output - lane)[lane];
   }

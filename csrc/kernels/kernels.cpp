@@ -1,6 +1,5 @@
 // Compiled once for each instruction set, with TANDEM_SIMD_HEADER and TANDEM_KERNELS naming it.
 // Nothing here uses the standard library, for the reason given at TANDEM_INLINE.
-#include "../half.h"
 #include "attention.h"
 #include "float_product.h"
 #include "quantized_product.h"
@@ -52,8 +51,12 @@ void read_output(const Panel& panel, int output, float* weights) {
   });
 }
 
-void to_bfloats(const float* x, int count, uint16_t* out) {
-  for (int i = 0; i < count; i++) out[i] = to_bfloat(x[i]);
+void convert(const float* x, int depth, const Inputs& inputs, int row) {
+  if (inputs.slices) to_slices(x, depth, inputs.slices, row, inputs.rows);
+  if (inputs.blocks) to_blocks(x, depth, inputs.blocks + row, inputs.rows);
+#ifdef TANDEM_AMX
+  if (inputs.bfloats) to_bfloats(x, depth, inputs.bfloats, row, inputs.rows);
+#endif
 }
 
 void rms_norm(const float* x, const float* weight, int count, float epsilon, float* out) {
@@ -91,8 +94,7 @@ extern const Kernels TANDEM_KERNELS = {
     .bf16_tiles = kBf16Tiles,
     .product = product,
     .read_output = read_output,
-    .to_blocks = to_blocks,
-    .to_bfloats = to_bfloats,
+    .convert = convert,
     .rms_norm = rms_norm,
     .rotate = rotate,
     .store_kv = store_kv,

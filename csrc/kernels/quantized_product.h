@@ -26,7 +26,8 @@ struct WeightBlock {
         factors(kFormat.has_factors() ? panel.factors_of(block) : nullptr) {}
 
   TANDEM_INLINE Floats field(int index, int factor, int output) const {
-    if constexpr (!kFormat.has_factors()) return load_halves((const uint16_t*)start + index * kPanel + output);
+    if constexpr (!kFormat.has_factors())
+      return load_halves((const uint16_t*)start + index * kPanel + output);
     return to_floats(load_bytes((const int8_t*)start + index * kPanel + output)) *
            load_halves(factors + factor * kPanel + output);
   }
@@ -48,7 +49,8 @@ struct WeightBlock {
     if constexpr (kBits == 4) return low;
     const int bit = q * (kBits - 4), shift = 4 - bit % 8;
     const Ints high = plane(4 + bit / 8);
-    return low | ((shift > 0 ? high << shift : high >> -shift) & (kBits == 5 ? 0x10101010 : 0x30303030));
+    return low |
+           ((shift > 0 ? high << shift : high >> -shift) & (kBits == 5 ? 0x10101010 : 0x30303030));
   }
 };
 
@@ -60,8 +62,8 @@ struct UnpackedBlock {
 
   TANDEM_INLINE UnpackedBlock(const WeightBlock<T>& block, int output) {
     UNROLLED for (int q = 0; q < kQuads; q++) quads[q] = block.quad(q, output);
-    UNROLLED for (int g = 0; g < block.kGroups; g++)
-      scales[g] = block.scale(g, output), minima[g] = block.minimum(g, output);
+    UNROLLED for (int g = 0; g < block.kGroups; g++) scales[g] = block.scale(g, output),
+                                                     minima[g] = block.minimum(g, output);
   }
 
   TANDEM_INLINE Floats scale(int group, int) const { return scales[group]; }
@@ -71,12 +73,14 @@ struct UnpackedBlock {
 
 // Adds a block's share to Rows x Width vectors of sums, given each group's integer products.
 template <Type T, int Rows, int Width, class Weights, class Products>
-TANDEM_INLINE void add_scaled(const Weights& weights, const InputBlock* x, int output, float* sums, Products products) {
+TANDEM_INLINE void add_scaled(const Weights& weights, const InputBlock* x, int output, float* sums,
+                              Products products) {
   using Block = WeightBlock<T>;
   Floats totals[Rows * Width];
   // Each step is taken for the whole tile before the next, so that their latencies overlap.
   auto each = [&](auto step) INLINED {
-    UNROLLED for (int i = 0; i < Rows * Width; i++) step(totals[i], i / Width, output + i % Width * kLanes, i);
+    UNROLLED for (int i = 0; i < Rows * Width; i++)
+        step(totals[i], i / Width, output + i % Width * kLanes, i);
   };
   UNROLLED for (int g = 0; g < Block::kGroups; g++) {
     Ints integers[Rows * Width];
@@ -104,27 +108,31 @@ TANDEM_INLINE void add_block(const Weights& weights, const InputBlock* x, int ou
     Ints running[Rows * Width];
     UNROLLED for (int done = 0; done < kGroupQuads; done++) {
       const int q = group * kGroupQuads + done;
-      UNROLLED for (int i = 0; i < Rows * Width; i++)
-        running[i] = dot<kBits>(done % dot_run(kBits) ? running[i] : Ints{},
-                                weights.quad(q, output + i % Width * kLanes), x[i / Width].values, q);
+      UNROLLED for (int i = 0; i < Rows * Width; i++) running[i] =
+          dot<kBits>(done % dot_run(kBits) ? running[i] : Ints{},
+                     weights.quad(q, output + i % Width * kLanes), x[i / Width].values, q);
       if ((done + 1) % dot_run(kBits) && done + 1 < kGroupQuads) continue;
-      UNROLLED for (int i = 0; i < Rows * Width; i++)
-        integers[i] = done < dot_run(kBits) ? widen(running[i]) : integers[i] + widen(running[i]);
+      UNROLLED for (int i = 0; i < Rows * Width; i++) integers[i] =
+          done < dot_run(kBits) ? widen(running[i]) : integers[i] + widen(running[i]);
     }
   });
 }
 
-// Calls `body(weights, inputs)` for each block, and fetches the weights a little ahead.
-template <Type T, class Body>
-TANDEM_INLINE void for_blocks(const Panel panel, const Inputs& x, Body body) {
+template <Type T>
+TANDEM_INLINE void prefetch_block(const Panel& panel, int block) {
   constexpr int kBytes = format_of(T).block_bytes();
-  const InputBlock* inputs = x.blocks;
-  const size_t stride = x.block_stride;
-  for (int block = 0; block < panel.depth / kBlock; block++, inputs += stride) {
-    const size_t ahead = panel.offset(block + 2, kBytes);
-    UNROLLED for (int i = 0; i < kBytes; i += kCacheLine) prefetch(panel.streams, ahead + i);
-    if constexpr (format_of(T).has_factors()) prefetch(panel.factors, (block + 16) * 16);
-    body(WeightBlock<T>(panel, block), inputs);
+  const uint8_t* start =
+      opaque((const uint8_t*)(uintptr_t(panel.streams) + panel.offset(block, kBytes)));
+  _Pragma("GCC unroll 17") for (int i = 0; i < kBytes; i += kCacheLine) prefetch(start, i);
+  if constexpr (format_of(T).has_factors()) prefetch(panel.factors, (block + 16) * 16);
+}
+
+// Calls `body(weights, inputs)` for each block.
+template <Type T, class Body>
+TANDEM_INLINE void for_blocks(const Panel panel, const Inputs x, Body body) {
+  for (int block = 0; block < panel.depth / kBlock; block++) {
+    prefetch_block<T>(panel, block + 2);
+    body(WeightBlock<T>(panel, block), x.blocks + size_t(block) * x.rows);
   }
 }
 
@@ -142,8 +150,10 @@ void quantized_product(const Panel& panel, const Inputs& x, float* sums) {
     _Pragma("GCC unroll 1") for (int output = 0; output < kPanel; output += kLanes) {
       const UnpackedBlock<T> weights(packed, output);
       int row = 0;
-      for (; row + 4 <= rows; row += 4) add_block<T, 4, 1>(weights, inputs + row, output, sums + row * kPanel);
-      if (rows & 2) add_block<T, 2, 1>(weights, inputs + row, output, sums + row * kPanel), row += 2;
+      for (; row + 4 <= rows; row += 4)
+        add_block<T, 4, 1>(weights, inputs + row, output, sums + row * kPanel);
+      if (rows & 2)
+        add_block<T, 2, 1>(weights, inputs + row, output, sums + row * kPanel), row += 2;
       if (rows & 1) add_block<T, 1, 1>(weights, inputs + row, output, sums + row * kPanel);
     }
   });
@@ -169,7 +179,7 @@ void to_blocks(const float* x, int count, InputBlock* blocks, size_t block_strid
     InputBlock& block = blocks[first / kBlock * block_stride];
     Floats magnitudes{}, sums[2]{};
     UNROLLED for (int v = 0; v < kVectors; v++) magnitudes =
-        max(magnitudes, Floats(load<Ints>(x + v * kLanes) & 0x7FFFFFFF));
+        max(magnitudes, dot_extent(Floats(load<Ints>(x + v * kLanes) & 0x7FFFFFFF)));
     const float largest = max_lanes(magnitudes), inverse = largest > 1e-30f ? 127 / largest : 0;
     UNROLLED for (int v = 0; v < kVectors; v++) {
       Floats shifted = multiply_add(load(x + v * kLanes), repeat(inverse), repeat(kRounder));

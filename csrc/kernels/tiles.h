@@ -46,23 +46,31 @@ struct Tile {
 // Few rows get a wider tile, so that there are enough independent sums to hide their latency.
 constexpr int tile_width(int rows) { return 2 * rows <= kTileRows ? min(4, kPanelVectors) : 2; }
 
+// Calls `body.operator()<rows>()`.
 template <int Rows = kTileRows, class Body>
-TANDEM_INLINE void across_panel(int rows, int row, Body& body) {
-  if (rows == Rows) {
-    constexpr int kWidth = tile_width(Rows);
-    for (int output = 0; output < kPanel; output += kWidth * kLanes)
-      body.template operator()<Rows, kWidth>(row, output);
-  } else if constexpr (Rows > 1) {
-    across_panel<Rows - 1>(rows, row, body);
+TANDEM_INLINE void with_height(int rows, Body body) {
+  if (rows == Rows) return body.template operator()<Rows>();
+  if constexpr (Rows > 1) with_height<Rows - 1>(rows, body);
+}
+
+// Covers `rows` with the tallest tiles, but leaves the last one enough sums to run at speed.
+template <class Body>
+TANDEM_INLINE void for_heights(int rows, Body body) {
+  constexpr int kShortest = 8 / tile_width(1);
+  for (int row = 0, height; row < rows; row += height) {
+    const int left = rows - row;
+    height = left <= kTileRows ? left : min(kTileRows, left - kShortest);
+    with_height(height, [&]<int Rows>() INLINED { body.template operator()<Rows>(row); });
   }
 }
 
-// Covers rows x 32 outputs with tiles of even heights: `body.operator()<Rows, Width>(row, output)`.
+// Covers rows x 32 outputs with calls of `body.operator()<Rows, Width>(row, output)`.
 template <class Body>
 TANDEM_INLINE void for_tiles(int rows, Body body) {
-  int tiles = ceil_div(rows, kTileRows), height = rows / tiles, taller = rows % tiles;
-  for (int tile = 0; tile < tiles; tile++)
-    across_panel(height + (tile < taller), tile * height + min(tile, taller), body);
+  for_heights(rows, [&]<int Rows>(int row) INLINED {
+    for (int output = 0; output < kPanel; output += tile_width(Rows) * kLanes)
+      body.template operator()<Rows, tile_width(Rows)>(row, output);
+  });
 }
 
 }  // namespace

@@ -56,9 +56,18 @@ TANDEM_INLINE Ints dot(Ints sum, Ints weights, const int8_t* x, int quad) {
   return sum;
 }
 
-// The narrower the weights, the more products fit in 16 bits.
-constexpr int dot_run(int bits) { return bits == 8 ? 1 : 128 >> bits; }
+// Over two quads, a 16-bit sum meets four activations. Holding their magnitudes to 255 in all,
+// rounding included, costs about a tenth of a bit and halves the number of times sums are widened.
+TANDEM_INLINE Floats dot_extent(Floats magnitudes) {
+  const Floats pairs = magnitudes + _mm256_permute_ps(magnitudes, 0xB1);
+  const Floats fours = pairs + _mm256_permute2f128_ps(pairs, pairs, 1);
+  return _mm256_max_ps(magnitudes, fours * (127.f / 253));
+}
 
-TANDEM_INLINE Ints widen(Ints sum) { return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1))); }
+constexpr int dot_run(int bits) { return bits == 8 ? 2 : bits == 6 ? 4 : 8; }
+
+TANDEM_INLINE Ints widen(Ints sum) {
+  return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1)));
+}
 
 }  // namespace

@@ -50,6 +50,7 @@ TANDEM_INLINE Ints dot(Ints sum, Ints weights, const int8_t* x, int quad) {
   return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), repeat_quad(x + 4 * quad)));
 }
 
+TANDEM_INLINE Floats dot_extent(Floats magnitudes) { return magnitudes; }
 constexpr int dot_run(int) { return 8; }
 TANDEM_INLINE Ints widen(Ints sum) { return sum; }
 #else
@@ -63,10 +64,18 @@ TANDEM_INLINE Ints dot(Ints sum, Ints weights, const int8_t* x, int quad) {
   return Ints(_mm512_add_epi16(__m512i(sum), _mm512_maddubs_epi16(w, inputs)));
 }
 
-// The narrower the weights, the more products fit in 16 bits.
-constexpr int dot_run(int bits) { return bits == 8 ? 1 : 128 >> bits; }
+// As in avx2.h.
+TANDEM_INLINE Floats dot_extent(Floats magnitudes) {
+  const Floats pairs = magnitudes + _mm512_permute_ps(magnitudes, 0xB1);
+  const Floats fours = pairs + _mm512_shuffle_f32x4(pairs, pairs, 0xB1);
+  return _mm512_max_ps(magnitudes, fours * (127.f / 253));
+}
 
-TANDEM_INLINE Ints widen(Ints sum) { return Ints(_mm512_madd_epi16(__m512i(sum), _mm512_set1_epi16(1))); }
+constexpr int dot_run(int bits) { return bits == 8 ? 2 : bits == 6 ? 4 : 8; }
+
+TANDEM_INLINE Ints widen(Ints sum) {
+  return Ints(_mm512_madd_epi16(__m512i(sum), _mm512_set1_epi16(1)));
+}
 #endif
 
 }  // namespace

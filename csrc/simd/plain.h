@@ -44,10 +44,13 @@ template <int Bits>
 TANDEM_INLINE Ints dot(Ints sum, Ints weights, const int8_t* x, int quad) {
   Floats exact = Floats(sum);  // It stays below 2^24.
   for (int i = 0; i < 4; i++)
-    exact += __builtin_convertvector(weights << (24 - 8 * i) >> 24, Floats) * float(x[4 * quad + i]);
+    exact +=
+        __builtin_convertvector(weights << (24 - 8 * i) >> 24, Floats) * float(x[4 * quad + i]);
   return Ints(exact);
 }
 
+// Activations are scaled so that no lane of this exceeds 127.
+TANDEM_INLINE Floats dot_extent(Floats magnitudes) { return magnitudes; }
 constexpr int dot_run(int) { return 8; }
 TANDEM_INLINE Ints widen(Ints sum) { return __builtin_convertvector(Floats(sum), Ints); }
 

@@ -86,8 +86,11 @@ def test_draws_and_scores_on_every_instruction_set(instruction_set):
     ],
 )
 def test_options_narrow_the_weights(options, least, most):
-    exact = logits_of(Runner(RandomWeights("F32")))
-    assert least < distance(logits_of(Runner(RandomWeights("F32"), **options)), exact) < most
+    narrow, exact = (
+        np.array([logits_of(runner, length) for length in range(10, 100, 10)])
+        for runner in (Runner(RandomWeights("F32"), **options), Runner(RandomWeights("F32")))
+    )
+    assert least < distance(narrow, exact) < most
 
 
 def test_a_type_without_a_kernel_is_widened_with_one_notice(caplog):

@@ -33,7 +33,7 @@ def activations(rows, width, seed=1):
 def exactly_representable(rows, width):
     """Neither rounding to bfloat16 nor to int8 blocks changes these."""
     rng = np.random.default_rng(2)
-    x = rng.integers(-127, 128, (rows, width)).astype(np.float32)
+    x = rng.integers(-42, 43, (rows, width)).astype(np.float32)
     x[:, ::32] = 127
     scales = 2.0 ** rng.integers(-9, -5, (rows, width // 32 + 1))
     return x * scales.repeat(32, axis=1)[:, :width].astype(np.float32)
@@ -99,8 +99,11 @@ def test_extreme_integers_do_not_saturate(cpu, dtype, byte, sign):
     tensor = random_tensor(dtype, 32, 256)
     blocks = tensor.values.reshape(32 * 256 // block_inputs(dtype), -1)
     blocks[:, slice(0, 192) if dtype == "Q6_K" else slice(2, None)] = byte
-    x = np.full((20, 256), sign, np.float32)
-    np.testing.assert_allclose(multiply(cpu, x, pack(cpu, tensor)), x @ tensor.floats().T, 0, 1e-4)
+    x = np.ones((60, 256), np.float32)
+    x[20:] = np.random.default_rng(0).uniform(0.5, 1, (40, 256))
+    x[40:] *= np.arange(256) % 2
+    got, expected = multiply(cpu, sign * x, pack(cpu, tensor)), sign * x @ tensor.floats().T
+    assert (np.abs(got - expected) <= 0.005 * x @ np.abs(tensor.floats()).T).all()
 
 
 @pytest.mark.parametrize(("gate_type", "up_type"), [("F16", "F16"), ("Q4_K", "BF16")])
