@@ -87,7 +87,8 @@ class ChatFormat:
             if must_call or answer:
                 rules["reply"] = f"call{more}" + ("" if must_call else f" | {answer}")
             elif form.may_be_bare:
-                rules["reply"] = rf"call{more} | /\s*[^{{\s](.|\n)*/"
+                rules["PROSE"] = rf"{ANY_TEXT} & ~/\s*(\{{|{THINK})(.|\n)*/"
+                rules["reply"] = f"call{more} | PROSE"
             else:
                 rules["reply"] = f"({self._through(form.opener, 'opening', rules)} body)* text"
         start = "reply"

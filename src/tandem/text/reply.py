@@ -94,13 +94,17 @@ class ReplyParser:
             self._add("content", self._space)
 
     def _read_calls(self, form: ToolFormat, opener: str) -> Reading[None]:
-        calls = self.calls
-        self._reader.taken.clear()
-        yield from form.read(self._reader, self)
-        if self.calls > calls:
+        while True:
+            calls = self.calls
+            self._reader.taken.clear()
+            yield from form.read(self._reader, self)
+            if self.calls == calls:
+                self._add_prose("content", opener + "".join(self._reader.taken))
+                return
             self._end_part()
-        else:
-            self._add_prose("content", opener + "".join(self._reader.taken))
+            if not form.may_be_bare:
+                return
+            opener = ""
 
     def _add_prose(self, kind: PartKind, text: str) -> None:
         """Holds trailing whitespace back, since a marker may follow it."""

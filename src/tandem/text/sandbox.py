@@ -13,6 +13,7 @@ from jinja2 import nodes
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.visitor import NodeTransformer
 
 MAX_RENDER_SECONDS = 5.0
 MAX_RENDERED_SIZE = 64 << 20
@@ -35,6 +36,11 @@ def _timed(context: Context, items: Iterable[Any]) -> Iterator[Any]:
     for item in items:
         _check_time()
         yield item
+
+
+def _sized(text: str) -> str:
+    _check_size(len(text))
+    return text
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -81,19 +87,29 @@ class _Environment(ImmutableSandboxedEnvironment):
 _environment = _Environment(
     trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
 )
-_environment.filters.update(tojson=_to_json, _timed=_timed)
+_environment.filters.update(tojson=_to_json, _timed=_timed, _sized=_sized)
 _environment.globals.update(
     raise_exception=_raise_exception, strftime_now=lambda form: datetime.now().strftime(form)
 )
 del _environment.globals["lipsum"]
 
 
-def compile_template(source: str) -> jinja2.Template:
-    tree = _environment.parse(source)
-    for loop in tree.find_all(nodes.For):
+class _Guard(NodeTransformer):
+    """Adds the checks that the sandbox has no hook for: to loops, and to the ~ operator."""
+
+    def visit_For(self, loop: nodes.For) -> nodes.Node:
+        self.generic_visit(loop)
         loop.iter = nodes.Filter(loop.iter, "_timed", [], [], None, None, lineno=loop.lineno)
-    tree.set_environment(_environment)
-    return _environment.from_string(tree)
+        return loop
+
+    def visit_Concat(self, joined: nodes.Concat) -> nodes.Node:
+        self.generic_visit(joined)
+        return nodes.Filter(joined, "_sized", [], [], None, None, lineno=joined.lineno)
+
+
+def compile_template(source: str) -> jinja2.Template:
+    tree = _Guard().visit(_environment.parse(source))
+    return _environment.from_string(tree.set_environment(_environment))
 
 
 def render_template(template: jinja2.Template, variables: dict[str, Any]) -> str:

@@ -87,7 +87,7 @@ class Llama3Json(ToolFormat):
 
     def read(self, reader: Reader, sink: CallSink) -> Reading[None]:
         # With no opener to go by, only a known name tells a call from an answer in JSON.
-        while (yield from _read_json_call(reader, sink, known_only=True)):
+        if (yield from _read_json_call(reader, sink, known_only=True)):
             yield from reader.accept(";")
 
     def rule(self, tool: Tool, marker: Marker) -> str:

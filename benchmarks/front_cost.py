@@ -1,0 +1,167 @@
+"""What the front end costs for each token, with a fake engine that steps as fast as a GPU.
+
+    python benchmarks/front_cost.py --streams 64 --step-ms 2
+    python benchmarks/front_cost.py --streams 256 --step-ms 3 --route chat/completions
+
+The client only counts bytes, so that it takes little from the server's cores.
+"""
+
+import argparse
+import json
+import os
+import random
+import re
+import select
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+from tandem.messages import Admission, EngineInfo, EngineStats, Update
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT_TOKENS, OUTPUT_TOKENS = 512, 256
+
+
+class PacedEngine:
+    """Gives every request a random token each step. Like a GPU, it works while the host does."""
+
+    def __init__(self, options: object, tokenizer_size: int) -> None:
+        self.info = EngineInfo(
+            device="fake",
+            backend="fake",
+            vocab_size=tokenizer_size,
+            max_model_len=8192,
+            max_num_seqs=4096,
+            max_num_batched_tokens=8192,
+            kv_pages=1,
+        )
+        self.seconds_in_step = 0.0
+        self._step_seconds = float(os.environ.get("STEP_MS", 0)) / 1e3
+        self._tokens = random.Random(0).choices(range(20, tokenizer_size), k=8192)
+        self._left: dict[int, int] = {}
+        self._due = 0.0
+        self._steps = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._left)
+
+    def stats(self) -> EngineStats:
+        return EngineStats(running=len(self._left), steps=self._steps)
+
+    def add(self, request, grammar=None) -> None:
+        self._left[request.id] = OUTPUT_TOKENS
+
+    def abort(self, request_id: int) -> None:
+        self._left.pop(request_id, None)
+
+    def step(self) -> list[Update]:
+        started = time.perf_counter()
+        time.sleep(max(0, self._due - started))
+        self._due = max(self._due, started) + self._step_seconds
+        self._steps += 1
+        updates = []
+        for request_id, left in self._left.items():
+            update = Update(request_id, [self._tokens[(request_id * 257 + left) % 8192]])
+            update.admission = Admission(0, 0.0) if left == OUTPUT_TOKENS else None
+            update.finish_reason = "length" if left == 1 else None
+            updates.append(update)
+        self._left = {request_id: left - 1 for request_id, left in self._left.items() if left > 1}
+        self.seconds_in_step += time.perf_counter() - started
+        return updates
+
+
+def measure_in_process(streams: int) -> None:
+    import tandem
+    import tandem.frontend.llm
+
+    tandem.frontend.llm.start_engine = PacedEngine
+    llm = tandem.LLM(MODEL)
+    prompts = [{"prompt_token_ids": list(range(1000, 1000 + PROMPT_TOKENS))}] * streams
+    for detokenize in (False, True):
+        params = tandem.SamplingParams(max_tokens=OUTPUT_TOKENS, detokenize=detokenize)
+        for _ in range(2):
+            llm._engine.seconds_in_step, started = 0.0, time.perf_counter()
+            llm.generate(prompts, params, use_tqdm=False)
+            own = time.perf_counter() - started - llm._engine.seconds_in_step
+        print(f"LLM.generate, {detokenize=}: {own / streams / OUTPUT_TOKENS * 1e6:.2f} µs a token")
+
+
+def stream(port: int, route: str, streams: int, requests: int) -> int:
+    """Keeps `streams` requests open until `requests` are done. Returns the number of events."""
+    text = " word" * PROMPT_TOKENS
+    fields = {"prompt": text} if route == "completions" else {"input": text}
+    fields["messages"] = [{"role": "user", "content": text}]
+    body = json.dumps({**fields, "max_tokens": OUTPUT_TOKENS, "stream": True})
+    request = f"POST /v1/{route} HTTP/1.1\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode()
+    connections = [socket.create_connection(("127.0.0.1", port)) for _ in range(streams)]
+    poll = select.epoll()
+    for connection in connections:
+        poll.register(connection, select.EPOLLIN)
+        connection.sendall(request)
+    events = done = 0
+    while done < requests:
+        for descriptor, _ in poll.poll():
+            data = os.read(descriptor, 1 << 16)
+            events += data.count(b"data: ")
+            if data.endswith(b"0\r\n\r\n"):
+                done += 1
+                if done + streams <= requests:
+                    os.write(descriptor, request)
+        time.sleep(0.001)
+    return events
+
+
+def metric(port: int, name: str) -> float:
+    with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as response:
+        return float(re.search(rf"^{name}\S* (\S+)", response.read().decode(), re.MULTILINE)[1])
+
+
+def measure_server(route: str, streams: int, step_ms: float) -> None:
+    server = subprocess.Popen(
+        [sys.executable, __file__, "serve", MODEL, "--port", "0", "--disable-log-requests"],
+        env={**os.environ, "STEP_MS": str(step_ms)},
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+    try:
+        port = int(server.stderr.readline().rpartition(":")[2])
+        stream(port, route, streams, streams)
+        names = ("process_cpu_seconds_total", "tandem:steps_total")
+        before, started = [metric(port, name) for name in names], time.perf_counter()
+        events = stream(port, route, streams, 8 * streams)
+        seconds, tokens = time.perf_counter() - started, 8 * streams * OUTPUT_TOKENS
+        cpu, steps = (metric(port, name) - old for name, old in zip(names, before, strict=True))
+    finally:
+        server.terminate()
+        server.wait()
+    print(
+        f"/v1/{route}, {streams} streams: {tokens / seconds:,.0f} tokens/s of the engine's "
+        f"{streams / step_ms * 1e3:,.0f}; {cpu / tokens * 1e6:.1f} µs of the server's CPU a token; "
+        f"{tokens / events:.1f} tokens an event; the engine was stepping "
+        f"{steps * step_ms / 1e3 / seconds:.0%} of the time"
+    )
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["serve"]:
+        from tandem.cli import main
+        from tandem.placement import process
+
+        process.WORKER_MODULE = Path(__file__).stem
+        main()
+    elif sys.argv[1:] and sys.argv[1].isdigit():
+        from tandem.placement import worker
+
+        worker.main(PacedEngine)
+    else:
+        parser = argparse.ArgumentParser(description=__doc__)
+        parser.add_argument("--streams", type=int, default=64)
+        parser.add_argument("--step-ms", type=float, default=2)
+        parser.add_argument("--route", default="completions")
+        arguments = parser.parse_args()
+        measure_in_process(arguments.streams)
+        measure_server(arguments.route, arguments.streams, arguments.step_ms)

@@ -1,0 +1,92 @@
+import io
+import logging
+import re
+import socket
+
+import pytest
+
+from tandem.cli import main
+from tandem.cli.flags import parse_quantity
+from tandem.options import EngineOptions
+
+VLLM_COMMAND = """
+    serve --model=org/my_model --served-model-name a b --max_model_len 32k --port 9 --seed 3
+    --no-enable-prefix-caching --gpu-memory-utilization=0.5 --kv-cache-memory-bytes 2G
+    --enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser qwen3 --dtype bfloat16
+    --enable-chunked-prefill --trust-remote-code --tensor-parallel-size 1 --enforce-eager
+    --allowed-origins http://a.example/,http://b.example --load-format dummy
+"""
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*arguments):
+        with pytest.raises(SystemExit) as ended:
+            main(list(arguments))
+        return ended.value.code, *capsys.readouterr()
+
+    yield run
+    logging.getLogger("tandem").setLevel(logging.NOTSET)
+
+
+def test_a_vllm_command_line(run, monkeypatch):
+    seen = []
+    monkeypatch.setattr("tandem.frontend.service.Service", lambda *options, trace: options)
+    monkeypatch.setattr("tandem.server.run.serve", lambda *arguments: seen.extend(arguments))
+    status, *_ = run(*VLLM_COMMAND.split())
+    (engine, front), server = seen
+    assert status == 0
+    assert engine == EngineOptions(
+        model="org/my_model",
+        max_model_len=32000,
+        enable_prefix_caching=False,
+        gpu_memory_utilization=0.5,
+        kv_cache_memory_bytes=2 << 30,
+        dtype="bfloat16",
+        enforce_eager=True,
+        load_format="dummy",
+    )
+    assert (front.seed, front.tool_call_parser, front.reasoning_parser) == (3, "hermes", "qwen3")
+    assert (server.model_names, server.host, server.port) == (["a", "b"], "127.0.0.1", 9)
+    assert server.allowed_origins == ["http://a.example", "http://b.example"]
+
+
+def test_quantities():
+    given = ["4096", "32k", "32K", "1.5GiB", "2 GB", "1_000"]
+    assert [parse_quantity(text, "") for text in given] == [4096, 32e3, 2**15, 3 * 2**29, 2e9, 1000]
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--enable-lora"], "No such option: --enable-lora"),
+        (["--max-model-len", "long"], "--max-model-len must be a number"),
+        (["--port", "x"], "--port"),
+        (["--api-key", ""], "--api-key is empty"),
+        (["--allowed-origins", "example.com"], "must list origins"),
+        (["-tp", "2"], "must be 1"),
+        (["--model", "second"], "name one model"),
+        (["--port", "0", "--max-model-len", "1M"], "has a context of 8192"),
+        (["--port", "0", "--tool-call-parser", "pythonic"], "unknown tool_call_parser"),
+        (["--port", "0", "--trace", "/no/such/folder/file"], "--trace cannot write"),
+    ],
+)
+def test_a_bad_flag_gets_one_line(run, real_model, flags, words):
+    status, _, errors = run("serve", real_model, "--device", "cpu", *flags)
+    assert status == 2 and words in errors and errors.count("\n") == 1
+
+
+def test_a_port_in_use(run, real_model):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        status, _, errors = run("serve", real_model, "--port", str(taken.getsockname()[1]))
+    assert status == 2 and "Address already in use" in errors
+
+
+def test_chat_remembers_until_cleared_and_reports_its_speed(run, real_model, monkeypatch):
+    lines = ["What is the capital of France?", "And of Italy?", "/clear", "", "Hi"]
+    monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(lines)))
+    flags = ["--device", "cpu", "--temperature", "0", "--max-tokens", "6"]
+    status, output, notes = run("chat", real_model, *flags)
+    assert status == 0
+    assert output.startswith("The capital of France is Paris\nThe capital of Italy is Rome\n")
+    assert len(re.findall(r"\[6 tokens, [\d.]+ tokens/s", notes)) == 3
