@@ -1,5 +1,6 @@
 """Cuts a step's attention into items for the kernel's blocks, and launches them."""
 
+import math
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -17,7 +18,7 @@ from tandem.options import EngineOptions
 
 _NO_ITEMS = np.zeros((0, layout.ITEM_FIELDS.value), np.int32)
 _PARTIAL_SLOTS = 4096
-KNOBS = {"whole": 3, "share": 1.25, "blocks": 6}
+KNOBS = {"whole": 2, "share": 0.75, "blocks": 6, "per": 3}
 
 
 class Mix(IntEnum):
@@ -59,14 +60,15 @@ class Attention:
         self._group = config.heads // config.kv_heads
         dims = max(16, triton.next_power_of_2(config.head_dim))
         least_rows = triton.next_power_of_2(self._group)
-        tile = 128 if dims <= 64 else 64 if dims == 128 else 32
+        tile = 64 if dims <= 128 else 32
         # The page table is read a few stages ahead of the pages, so 5 stages buffer two tiles.
         stages = 5 if launch.gpu.hopper else 3
         # FP8 gives the same bits only among tiles of 64 rows and up; see `products.py`.
         self._narrow = Blocking(max(64 if exact and fp8 else 16, least_rows), tile, 4, stages)
         self._wide = Blocking(max(64, least_rows), tile, 4, stages)
-        if dims <= 64 and not exact:
-            self._wide = Blocking(max(128, least_rows), 64, 4, stages)
+        if dims <= 64 and launch.gpu.hopper:  # Few enough registers for two blocks a processor.
+            self._wide = Blocking(max(128, least_rows), tile, 8, stages, registers=128)
+        self._merge_warps = max(dims // 32, 1)
 
         device = launch.gpu.device
         self._partials = torch.empty(_PARTIAL_SLOTS, config.heads, dims + 8, device=device)
@@ -115,17 +117,21 @@ class Attention:
         items = _longest_first(items)
         tiles = items[:, 5]
         fair_share = int(tiles.sum()) * self._config.kv_heads / self._launch.gpu.processors
-        longest_whole = max(KNOBS["whole"], KNOBS["share"] * fair_share)
+        longest_whole = KNOBS["whole"] + fair_share * (1.25 if self._exact else KNOBS["share"])
         if not len(items) or tiles[0] <= longest_whole:
             return items, _NO_ITEMS
-        ends = tiles.cumsum()
+        # Only parts of one tile fold to the same bits as a whole context, but fewer merge faster.
+        span = 1 if self._exact else math.ceil(fair_share / KNOBS["per"])
+        counts = -(-tiles // span)
+        ends = counts.cumsum()
         split = np.count_nonzero((tiles > longest_whole) & (ends <= _PARTIAL_SLOTS))
-        merges, tiles = items[:split], tiles[:split]
-        merges[:, 6] = ends[:split] - tiles
-        parts = merges.repeat(tiles, axis=0)
-        parts[:, 4] = _count_within(tiles)
-        parts[:, 5] = parts[:, 4] + 1
-        parts[:, 6] += parts[:, 4]
+        merges, counts = items[:split], counts[:split]
+        merges[:, 6] = ends[:split] - counts
+        parts, index = merges.repeat(counts, axis=0), _count_within(counts)
+        parts[:, 4] = index * span
+        parts[:, 5] = np.minimum(parts[:, 4] + span, parts[:, 5])
+        parts[:, 6] += index
+        merges[:, 5] = counts
         return np.concatenate([items[split:], parts]), merges
 
     def run(
@@ -153,7 +159,7 @@ class Attention:
                 WINDOW=cache.window,
                 ROWS=blocking.rows,
                 TILE=blocking.tile,
-                EXACT=self._exact or single,
+                EXACT=self._exact,
                 num_warps=blocking.warps,
                 num_stages=blocking.stages,
                 maxnreg=blocking.registers,
@@ -174,14 +180,14 @@ class Attention:
         )
         self._launch(
             merge_kernel,
-            (min(singles * config.heads, 8 * processors),),
+            (min(singles * config.heads, 4 * processors),),
             self.step,
             layout.MERGE_ITEMS,
             self._partials,
             out,
             HEADS=config.heads,
             HEAD_DIM=config.head_dim,
-            num_warps=1,
+            num_warps=self._merge_warps,
         )
 
 

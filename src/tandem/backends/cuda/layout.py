@@ -9,6 +9,7 @@ from tandem.messages import MAX_LOGIT_BIASES
 WIDE_ITEMS, NARROW_ITEMS, MERGE_ITEMS = 1, 3, 5
 HEADER = tl.constexpr(8)
 # An attention item: first token, tokens, row, first position, first tile, end tile, partial slot.
+# In a merge item the last two are the number of partials and the slot of the first.
 ITEM_FIELDS = tl.constexpr(7)
 
 # A pick: its token's index in the step (-1 pads), then its mask's index (-1 for none).

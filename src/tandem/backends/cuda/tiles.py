@@ -8,6 +8,8 @@ import re
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
+import triton
+
 from tandem.backends.cuda.launch import Gpu
 
 log = logging.getLogger(__name__)
@@ -37,7 +39,8 @@ class Tile:
     @property
     def by_warp_group(self) -> bool:
         """Whether Hopper multiplies it with its four-warp instructions."""
-        return (self.n if self.transposed else self.m) >= 64 and self.warps >= 4
+        left, right = (self.n, self.m) if self.transposed else (self.m, self.n)
+        return left >= 64 and right >= 16 and self.warps >= 4
 
 
 @dataclass(frozen=True)
@@ -86,7 +89,10 @@ class Tiles:
         if rows > 64:
             return Choice(Tile(64 if rows <= 256 else 128, 64, 64, 4, 4), cublas=True)
         n = next((n for n in (64, 32) if shape.outputs >= 2 * n * self._gpu.processors), 16)
-        return Choice(Tile(max(rows, 16), n, 128, 4 if rows > 16 else 2, 4), cublas=False)
+        return Choice(
+            Tile(max(triton.next_power_of_2(rows), 16), n, 128, 4 if rows > 16 else 2, 4),
+            cublas=False,
+        )
 
 
 def tuned_file(gpu: Gpu) -> Path:

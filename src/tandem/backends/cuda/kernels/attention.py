@@ -34,7 +34,7 @@ def _fold(state, peak, mass, weighted):
     return (
         new_peak,
         tl.fma(old_mass, old_share, mass * share),
-        tl.fma(old_weighted, old_share[:, None], weighted * share[:, None]),
+        tl.fma(old_weighted, old_share, weighted * share),
     )
 
 
@@ -42,7 +42,9 @@ def _fold(state, peak, mass, weighted):
 def _sum_in_any_order(fractions):
     """Of numbers from 0 to 1, along rows. Adding 1 makes each mantissa a fixed-point integer."""
     ONES: tl.constexpr = fractions.shape[1] * 0x3F800000 % 2**32
-    units = tl.sum((fractions + 1.0).to(tl.uint32, bitcast=True), 1) - tl.full([], ONES, tl.uint32)
+    units = tl.sum((fractions + 1.0).to(tl.uint32, bitcast=True), 1)[:, None] - tl.full(
+        [], ONES, tl.uint32
+    )
     return units.to(tl.float32) * 2.0**-23
 
 
@@ -83,16 +85,16 @@ def _walk(
                 visible &= keys_at[None, :] > positions[:, None] - WINDOW
             scores = tl.where(visible, scores, -float("inf"))
 
-        peak = tl.maximum(tl.max(scores, 1) * SCALE, NO_PEAK if EXACT else state[0])
-        weights = tl.exp2(tl.fma(scores, SCALE, -peak[:, None]))
+        peak = tl.maximum(tl.max(scores, 1)[:, None] * SCALE, NO_PEAK if EXACT else state[0])
+        weights = tl.exp2(tl.fma(scores, SCALE, -peak))
         if EXACT:
             weighted = tl.dot(weights.to(tl.bfloat16), values)
             state = _fold(state, peak, _sum_in_any_order(weights), weighted)
         else:
             # The usual online softmax: less arithmetic, but other bits than a split context gives.
             share = tl.exp2(state[0] - peak)
-            weighted = tl.dot(weights.to(tl.bfloat16), values, state[2] * share[:, None])
-            state = peak, tl.fma(state[1], share, tl.sum(weights, 1)), weighted
+            weighted = tl.dot(weights.to(tl.bfloat16), values, state[2] * share)
+            state = peak, tl.fma(state[1], share, tl.sum(weights, 1)[:, None]), weighted
     return state
 
 
@@ -145,8 +147,8 @@ def attention_kernel(
             planes,
         )
         state = (
-            tl.full([ROWS], NO_PEAK, tl.float32),
-            tl.zeros([ROWS], tl.float32),
+            tl.full([ROWS, 1], NO_PEAK, tl.float32),
+            tl.zeros([ROWS, 1], tl.float32),
             tl.zeros([ROWS, DIMS], tl.float32),
         )
         if partials is None and WINDOW is None:
@@ -160,12 +162,12 @@ def attention_kernel(
         )
 
         if slot < 0:
-            tl.store(out + places, (weighted * (1 / mass)[:, None]).to(tl.bfloat16), inside)
+            tl.store(out + places, (weighted * (1 / mass)).to(tl.bfloat16), inside)
         elif partials is not None:
-            partial = partials + (slot * HEADS + heads) * (DIMS + 8)
-            tl.store(partial[:, None] + dims[None, :], weighted, real[:, None])
-            tl.store(partial + DIMS, peak, real)
-            tl.store(partial + DIMS + 1, mass, real)
+            partial = partials + (slot * HEADS + heads[:, None]) * (DIMS + 8)
+            tl.store(partial + dims[None, :], weighted, real[:, None])
+            tl.store(partial + DIMS, peak, real[:, None])
+            tl.store(partial + DIMS + 1, mass, real[:, None])
     wait_for_inputs(CHAINED)
 
 
@@ -173,34 +175,29 @@ def attention_kernel(
 def merge_kernel(
     step, section, partials, out, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, CHAINED: tl.constexpr
 ):
-    """One block per split token and head. Partials are [slot, head, values then peak and mass]."""
+    """Per split token and head, a thread a dimension. A partial is its values, peak and mass."""
     DIMS: tl.constexpr = max(16, triton.next_power_of_2(HEAD_DIM))
-    BATCH: tl.constexpr = 16
-    dims, one = tl.arange(0, DIMS)[None, :], tl.zeros([1], tl.int32)
+    STRIDE: tl.constexpr = HEADS * (DIMS + 8)
+    BATCH: tl.constexpr = 24
+    dims = tl.arange(0, DIMS)
     items = step + tl.load(step + section + 1)
     for work in range(tl.program_id(0), tl.load(step + section) * HEADS, tl.num_programs(0)):
         item, head = items + work // HEADS * ITEM_FIELDS, work % HEADS
-        token, tiles, slot = tl.load(item), tl.load(item + 5), tl.load(item + 6)
+        token, parts, slot = tl.load(item), tl.load(item + 5), tl.load(item + 6)
         wait_for_inputs(CHAINED)
         start_next_kernel(CHAINED)
-        state = (
-            tl.full([1], NO_PEAK, tl.float32),
-            tl.zeros([1], tl.float32),
-            tl.zeros([1, DIMS], tl.float32),
-        )
-        for first in range(0, tiles, BATCH):
+        state = tl.full([], NO_PEAK, tl.float32), 0.0, tl.zeros([DIMS], tl.float32)
+        for first in range(0, parts, BATCH):
             # A batch of loads is in flight before the first is needed.
+            batch = partials + (slot + first) * STRIDE + head * (DIMS + 8)
             loaded = ()
             for offset in tl.static_range(BATCH):
-                partial = partials + ((slot + first + offset) * HEADS + head) * (DIMS + 8)
-                there = first + offset < tiles
-                peak = tl.load(partial + DIMS + one, there, NO_PEAK)
-                mass = tl.load(partial + DIMS + 1 + one, there, 0.0)
-                loaded += ((peak, mass, tl.load(partial + dims, there, 0.0)),)
+                there = offset < parts - first
+                peak = tl.load(batch + DIMS + offset * STRIDE, there, NO_PEAK)
+                mass = tl.load(batch + DIMS + 1 + offset * STRIDE, there, 0.0)
+                loaded += ((peak, mass, tl.load(batch + dims + offset * STRIDE, there, 0.0)),)
             for offset in tl.static_range(BATCH):
                 state = _fold(state, *loaded[offset])
         places = (token.to(tl.int64) * HEADS + head) * HEAD_DIM + dims
-        tl.store(
-            out + places, (state[2] * (1 / state[1])[:, None]).to(tl.bfloat16), dims < HEAD_DIM
-        )
+        tl.store(out + places, (state[2] * (1 / state[1])).to(tl.bfloat16), dims < HEAD_DIM)
     wait_for_inputs(CHAINED)
