@@ -6,6 +6,7 @@ is read here. Each count is checked against the bytes that are left before anyth
 
 import struct
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,10 @@ class Strings:
         return f"{len(self)} strings"
 
     def all(self) -> list[str]:
-        return [self[index] for index in range(len(self))]
+        data, skip = self._data, _LENGTH.size
+        return [
+            data[at + skip : end].decode(errors="replace") for at, end in pairwise(self._bounds)
+        ]
 
 
 @dataclass(frozen=True)

@@ -110,7 +110,7 @@ class Vocabulary:
         scheme = _SCHEMES.get(name)
         if scheme is None:
             raise self._unsupported(f"pre-tokenizer {brief(name)}")
-        merges = [merge.split(" ", 1) for merge in self._strings("merges").all()]
+        merges = self._strings("merges").all()
         parts = {
             "normalizer": {"type": "NFC"} if scheme.composes else None,
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": scheme.steps},
