@@ -82,13 +82,15 @@ void amx_bf16_product(const Panel& panel, const Inputs& x, float* sums) {
   _tile_release();
 }
 
+// The rows whose products and sums fit the first-level cache together.
+constexpr int kTileBatch = 64;
+
 // The tiles find each block's integer products, which are exact, and vectors scale them as they
 // always do. So the bits are those of `quantized_product`, which serves the smaller batches.
 template <Type T>
-void amx_quantized_product(const Panel& panel, const Inputs& x, float* sums) {
-  const int rows = x.rows;
-  // Double-buffered: the tiles work on one block while vectors scale the one before.
-  Ints quads[2][kPanelVectors][kQuads], products[2][kMaxProductRows][kPanelVectors];
+void amx_quantized_product(const Panel panel, const Inputs x, int first, int end, float* sums) {
+  // The tiles work on one block while vectors scale the one before and unpack the one after.
+  Ints quads[2][kPanelVectors][kQuads], products[kTileBatch][kPanelVectors];
   auto unpack = [&](int block) INLINED {
     const WeightBlock<T> weights(panel, block);
     UNROLLED for (int i = 0; i < kPanelVectors * kQuads; i++)
@@ -105,26 +107,26 @@ void amx_quantized_product(const Panel& panel, const Inputs& x, float* sums) {
       expose(quads);
     }
     if (block + 1 < blocks) unpack(block + 1);
-    prefetch_block<T>(panel, block + 3);
+    prefetch_after<T>(panel, block + 3);
     const WeightBlock<T> previous(panel, max(block - 1, 0));
     const UnpackedBlock<T> halves[] = {{previous, 0}, {previous, kLanes}};
-    for (int row = 0; row < rows; row += 16) {
+    for (int row = first; row < end; row += 16) {
       if (block < blocks) {
-        _tile_loadd(4, x.blocks + size_t(block) * rows + row, sizeof(InputBlock));
+        _tile_loadd(4, x.blocks + size_t(block) * x.rows + row, sizeof(InputBlock));
         _tile_zero(0);
         _tile_zero(1);
         _tile_dpbsud(0, 4, 6);
         _tile_dpbsud(1, 4, 7);
       }
-      for (int r = row; block > 0 && r < min(row + 16, rows); r++) {
+      for (int r = row; block > 0 && r < min(row + 16, end); r++) {
         UNROLLED for (int v = 0; v < kPanelVectors; v++) add_scaled<T, 1, 1>(
-            halves[v], x.blocks + size_t(block - 1) * rows + r, v * kLanes, sums + r * kPanel,
-            [&](int, Ints* out) INLINED { *out = products[(block - 1) % 2][r][v]; });
+            halves[v], x.blocks + size_t(block - 1) * x.rows + r, v * kLanes, sums + r * kPanel,
+            [&](int, Ints* out) INLINED { *out = products[r - first][v]; });
       }
       if (block < blocks) {
         expose(products);
-        _tile_stored(0, &products[block % 2][row][0], sizeof products[0][0]);
-        _tile_stored(1, &products[block % 2][row][1], sizeof products[0][0]);
+        _tile_stored(0, &products[row - first][0], sizeof products[0]);
+        _tile_stored(1, &products[row - first][1], sizeof products[0]);
         expose(products);
       }
     }
@@ -139,8 +141,11 @@ TANDEM_INLINE bool amx_product(const Panel& panel, const Inputs& x, float* sums)
     amx_bf16_product(panel, x, sums);
     return true;
   } else if constexpr (format_of(T).quantized() && format_of(T).scales != Scales::BytePair) {
-    if (x.rows >= 16) amx_quantized_product<T>(panel, x, sums);
-    return x.rows >= 16;
+    if (x.rows < 12) return false;
+    const int batch = round_up(ceil_div(x.rows, ceil_div(x.rows, kTileBatch)), 16);
+    for (int first = 0; first < x.rows; first += batch)
+      amx_quantized_product<T>(panel, x, first, min(first + batch, x.rows), sums);
+    return true;
   }
   return false;
 }

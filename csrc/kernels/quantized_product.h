@@ -118,12 +118,16 @@ TANDEM_INLINE void add_block(const Weights& weights, const InputBlock* x, int ou
   });
 }
 
+// Fetches a block's worth, evenly from all streams and only a little ahead. A whole block of one
+// stream, or a longer lead, measured up to a fifth slower.
 template <Type T>
-TANDEM_INLINE void prefetch_block(const Panel& panel, int block) {
-  constexpr int kBytes = format_of(T).block_bytes();
-  const uint8_t* start =
-      opaque((const uint8_t*)(uintptr_t(panel.streams) + panel.offset(block, kBytes)));
-  _Pragma("GCC unroll 17") for (int i = 0; i < kBytes; i += kCacheLine) prefetch(start, i);
+TANDEM_INLINE void prefetch_after(const Panel& panel, int block) {
+  constexpr int kShare = format_of(T).block_bytes() / kStreams, kLead = 384;
+  const size_t ahead = (panel.first_piece + block) * kShare + kLead;
+  UNROLLED for (int i = 0; i < kShare; i += kCacheLine) {
+    UNROLLED for (int stream = 0; stream < kStreams; stream++)
+        prefetch(panel.streams, stream * panel.stream_bytes + ahead + i);
+  }
   if constexpr (format_of(T).has_factors()) prefetch(panel.factors, (block + 16) * 16);
 }
 
@@ -131,7 +135,7 @@ TANDEM_INLINE void prefetch_block(const Panel& panel, int block) {
 template <Type T, class Body>
 TANDEM_INLINE void for_blocks(const Panel panel, const Inputs x, Body body) {
   for (int block = 0; block < panel.depth / kBlock; block++) {
-    prefetch_block<T>(panel, block + 2);
+    prefetch_after<T>(panel, block);
     body(WeightBlock<T>(panel, block), x.blocks + size_t(block) * x.rows);
   }
 }

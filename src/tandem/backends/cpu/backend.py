@@ -9,8 +9,8 @@ import numpy as np
 from tandem import host
 from tandem.backends.backend import Batch, Limits, Picks, Sampled, Scores
 from tandem.backends.cpu.device import native
-from tandem.backends.cpu.ops import CpuOps, LayerCache, Stream
-from tandem.backends.ops import Activations
+from tandem.backends.cpu.ops import CpuOps, LayerCache
+from tandem.backends.ops import Activations, Stream
 from tandem.backends.sampling import noise_key
 from tandem.checkpoints.types import ModelConfig
 from tandem.errors import OptionError
@@ -75,18 +75,15 @@ class CpuBackend(CpuOps):
     def capture(
         self, forward: Callable[[], Stream], head: Callable[[Stream], Activations]
     ) -> "CpuProgram":
-        self.recording = layers = native.Program(self.device)
-        stream = forward()
-        self.recording = native.Program(self.device)
-        logits = head(stream)
-        return CpuProgram(self, layers, self.recording, logits)
+        layers, for_picks = self.begin_recording()
+        return CpuProgram(self, layers, for_picks, head(forward()))
 
 
 @dataclass
 class CpuProgram:
     backend: CpuBackend
     layers: Any
-    head: Any
+    for_picks: Any
     head_output: Activations
     computed_tokens: int = 0
 
@@ -113,7 +110,7 @@ class CpuProgram:
 
     def _run_head(self, picks: Picks) -> tuple[Any, ...]:
         """Computes the picks' logits, and returns the arguments that sampling and scoring share."""
-        self.head.run_picks(picks.indices, self.computed_tokens)
+        self.for_picks.run_picks(picks.indices, self.computed_tokens)
         backend = self.backend
         vocabulary = backend.limits.sampled_vocab
         return (

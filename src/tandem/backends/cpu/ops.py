@@ -1,8 +1,11 @@
 """Every operation of `backends/ops.py`, recorded into a native program instead of run.
 
-Activations are float32 buffers, one for each role, that all layers share.
+Activations are float32 buffers, one for each role, that all layers share. A stream is the buffer of
+its normalised form. After the last attention no token affects another, so from there on operations
+go into a second program, which computes the picked tokens alone.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +14,7 @@ import numpy as np
 from tandem.backends.backend import Limits
 from tandem.backends.cpu.device import native, open_device
 from tandem.backends.cpu.packing import Packer
-from tandem.backends.ops import Activations, Linear, Packed
+from tandem.backends.ops import Activations, Linear, Packed, Stream
 from tandem.checkpoints.types import ModelConfig, Tensor
 from tandem.options import EngineOptions
 
@@ -30,12 +33,6 @@ class Qkv:
 
 
 @dataclass(frozen=True)
-class Stream:
-    residual: Activations
-    normalised: Activations
-
-
-@dataclass(frozen=True)
 class LayerCache:
     pool: Any
     layer: int
@@ -43,15 +40,17 @@ class LayerCache:
 
 
 class CpuOps:
-    recording: Any
-    """The native program that operations are appended to."""
-
     def __init__(self, config: ModelConfig, limits: Limits, options: EngineOptions) -> None:
         self.config = config
         self.limits = limits
         self.device = open_device(options.threads)
         self._packer = Packer(self.device, options)
-        self._buffers: dict[tuple[str, int], Activations] = {}
+
+    def begin_recording(self) -> tuple[Any, Any]:
+        """Returns the program for all of a step's tokens, and the one for its picks."""
+        self._for_picks = native.Program(self.device)
+        self._switch_to(native.Program(self.device), self.limits.step_tokens)
+        return self._program, self._for_picks
 
     def pack_norm(self, weight: Tensor) -> np.ndarray:
         return self._packer.vector(weight)
@@ -73,9 +72,8 @@ class CpuOps:
         return self._packer.matrix(linear.weight, linear.bias)
 
     def embed(self, embedding: Packed, norm: np.ndarray) -> Stream:
-        residual = self._buffer("residual", self.config.hidden_size)
-        self.recording.embed(embedding, residual)
-        return self._normalise(residual, norm)
+        self._program.embed(embedding, self._residual())
+        return self._normalise(norm)
 
     def qkv(self, stream: Stream, weights: QkvWeights) -> Qkv:
         pairs = [
@@ -83,13 +81,14 @@ class CpuOps:
             for role, matrix in zip("qkv", weights.matrices, strict=True)
         ]
         products = [native.Product(matrix, None, out) for matrix, out in pairs]
-        self.recording.multiply(stream.normalised, products, add=False)
+        self._program.multiply(stream, products, add=False)
         return Qkv(tuple(out for _, out in pairs), weights.head_norms)
 
     def attend(self, qkv: Qkv, cache: LayerCache) -> Activations:
-        out = self._buffer("attended", self.config.heads * self.config.head_dim)
+        width = self.config.heads * self.config.head_dim
+        out = self._buffer("attended", width)
         window = min(cache.window or self.limits.context, self.limits.context)
-        self.recording.attend(
+        self._program.attend(
             cache.pool,
             cache.layer,
             window,
@@ -98,33 +97,40 @@ class CpuOps:
             self.config.norm_eps,
             out,
         )
-        return out
+        if cache.layer < self.config.layers - 1:
+            return out
+        residual = self._residual()
+        self._switch_to(self._for_picks, self.limits.rows)
+        picked = self._buffer("attended", width)
+        self._program.pick(out, picked)
+        self._program.pick(residual, self._residual())
+        return picked
 
     def gated(self, stream: Stream, weights: tuple[Packed, Packed]) -> Activations:
         gate, up = weights
         out = self._buffer("gated", up.outputs)
-        self.recording.multiply(stream.normalised, [native.Product(up, gate, out)], add=False)
+        self._program.multiply(stream, [native.Product(up, gate, out)], add=False)
         return out
 
     def add_linear(
         self, stream: Stream, x: Activations, weights: Packed, norm: np.ndarray
     ) -> Stream:
-        self.recording.multiply(x, [native.Product(weights, None, stream.residual)], add=True)
-        return self._normalise(stream.residual, norm)
+        self._program.multiply(x, [native.Product(weights, None, self._residual())], add=True)
+        return self._normalise(norm)
 
     def head(self, stream: Stream, weights: Packed) -> Activations:
-        picked = native.Buffer(self.limits.rows, self.config.hidden_size)
-        logits = native.Buffer(self.limits.rows, weights.outputs)
-        self.recording.pick(stream.normalised, picked)
-        self.recording.multiply(picked, [native.Product(weights, None, logits)], add=False)
+        logits = self._buffer("logits", weights.outputs)
+        self._program.multiply(stream, [native.Product(weights, None, logits)], add=False)
         return logits
 
-    def _normalise(self, residual: Activations, norm: np.ndarray) -> Stream:
-        normalised = self._buffer("normalised", self.config.hidden_size)
-        self.recording.normalise(residual, norm, self.config.norm_eps, normalised)
-        return Stream(residual, normalised)
+    def _switch_to(self, program: Any, rows: int) -> None:
+        self._program = program
+        self._buffer = functools.cache(lambda role, width: native.Buffer(rows, width))
 
-    def _buffer(self, role: str, width: int) -> Activations:
-        if (role, width) not in self._buffers:
-            self._buffers[role, width] = native.Buffer(self.limits.step_tokens, width)
-        return self._buffers[role, width]
+    def _residual(self) -> Activations:
+        return self._buffer("residual", self.config.hidden_size)
+
+    def _normalise(self, norm: np.ndarray) -> Stream:
+        normalised = self._buffer("normalised", self.config.hidden_size)
+        self._program.normalise(self._residual(), norm, self.config.norm_eps, normalised)
+        return normalised

@@ -3,7 +3,6 @@
 import logging
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from tandem.backends.cpu.device import native
@@ -13,7 +12,7 @@ from tandem.options import EngineOptions
 
 log = logging.getLogger(__name__)
 
-_FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+_FLOATS = ("F32", "F16", "BF16")
 _DTYPES = {
     "auto": None,
     "float32": "F32",
@@ -46,7 +45,10 @@ class Packer:
         """float32, and empty for None."""
         if tensor is None:
             return np.empty(0, np.float32)
-        values = tensor.floats().astype(np.float32)
+        if tensor.dtype == "BF16":  # Spares the second that importing a bfloat16 type takes.
+            values = (tensor.raw().view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+        else:
+            values = tensor.floats().astype(np.float32)
         tensor.release()
         return values
 
@@ -64,14 +66,14 @@ class Packer:
     def _read(self, tensor: Tensor) -> tuple[str, np.ndarray]:
         if tensor.dtype in _FLOATS:
             stored = self._float_type or tensor.dtype
-            return stored, tensor.read().astype(_FLOATS[stored], copy=False)
+            return stored, tensor.raw() if stored == tensor.dtype else _converted(tensor, stored)
         if self._quantized_type:
             raise OptionError(
                 f"quantization applies to float weights, and {tensor.name} is already "
                 f"{tensor.dtype}; leave the option out"
             )
         if tensor.dtype in native.weight_types():
-            return tensor.dtype, tensor.read()
+            return tensor.dtype, tensor.raw()
         if tensor.dtype not in self._widened:
             self._widened.add(tensor.dtype)
             log.warning(
@@ -79,4 +81,12 @@ class Packer:
                 "the CPU backend has no kernel for them",
                 tensor.dtype,
             )
-        return "F16", tensor.floats().astype(np.float16, copy=False)
+        return "F16", _converted(tensor, "F16")
+
+
+def _converted(tensor: Tensor, dtype: str) -> np.ndarray:
+    if dtype == "BF16":
+        import ml_dtypes
+
+        return tensor.floats().astype(ml_dtypes.bfloat16)
+    return tensor.floats().astype(np.float16 if dtype == "F16" else np.float32, copy=False)
