@@ -18,8 +18,8 @@ from tandem.scheduling.scheduler import Scheduler
 @dataclass(slots=True)
 class _Launched:
     plan: StepPlan
-    step: Any
     started: float
+    step: Any
 
 
 class Engine:
@@ -56,9 +56,9 @@ class Engine:
 
     def step(self) -> list[Update]:
         """Launches a step and finishes one: the same one, or the one before if they overlap."""
-        plan = self._scheduler.plan()
-        started = time.monotonic()
-        launched = plan and _Launched(plan, self._executor.launch(plan), started)
+        launched = None
+        if plan := self._scheduler.plan():
+            launched = _Launched(plan, time.monotonic(), self._executor.launch(plan))
         previous, self._in_flight = self._in_flight, None
 
         updates: list[Update] = []

@@ -18,7 +18,6 @@ from tandem.options import EngineOptions
 
 _NO_ITEMS = np.zeros((0, layout.ITEM_FIELDS.value), np.int32)
 _PARTIAL_SLOTS = 4096
-KNOBS = {"whole": 2, "share": 0.75, "blocks": 6, "per": 3}
 
 
 class Mix(IntEnum):
@@ -117,11 +116,11 @@ class Attention:
         items = _longest_first(items)
         tiles = items[:, 5]
         fair_share = int(tiles.sum()) * self._config.kv_heads / self._launch.gpu.processors
-        longest_whole = KNOBS["whole"] + fair_share * (1.25 if self._exact else KNOBS["share"])
+        longest_whole = 2 + fair_share * (1.25 if self._exact else 0.75)
         if not len(items) or tiles[0] <= longest_whole:
             return items, _NO_ITEMS
         # Only parts of one tile fold to the same bits as a whole context, but fewer merge faster.
-        span = 1 if self._exact else math.ceil(fair_share / KNOBS["per"])
+        span = 1 if self._exact else math.ceil(fair_share / 2)
         counts = -(-tiles // span)
         ends = counts.cumsum()
         split = np.count_nonzero((tiles > longest_whole) & (ends <= _PARTIAL_SLOTS))
@@ -174,7 +173,7 @@ class Attention:
             return
         launch(
             layout.NARROW_ITEMS,
-            max(blocks, KNOBS["blocks"] * processors),
+            max(blocks, 6 * processors),
             self._narrow,
             single=True,
         )

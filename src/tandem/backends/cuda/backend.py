@@ -77,7 +77,9 @@ class _Qkv:
 class CudaBackend:
     steps_in_flight = 2
 
-    @_explain_no_memory("a step's buffers", "lower --max-num-batched-tokens or --max-num-seqs")
+    @_explain_no_memory(
+        "a step's buffers", "lower --max-num-batched-tokens, --max-num-seqs or --max-model-len"
+    )
     def __init__(
         self, device: str, config: ModelConfig, limits: Limits, options: EngineOptions
     ) -> None:

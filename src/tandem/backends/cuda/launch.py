@@ -72,7 +72,8 @@ class Launcher:
     @contextmanager
     def compile_only(self) -> Iterator[None]:
         """Launches inside run nothing. Their kernels are compiled and loaded, on all cores."""
-        self._compiling = kernels = []
+        kernels: list[Any] = []
+        self._compiling = kernels
         try:
             with ThreadPoolExecutor(usable_cores()) as pool:
                 with triton.AsyncCompileMode(pool):

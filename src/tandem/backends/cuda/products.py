@@ -60,7 +60,8 @@ class Products:
             self.run(x, rows, matrix, store_in(self._scratch_for(matrix)))
             self._launch_tiles(None, rows, matrix, replace(_ENDING_TILE, n=ending.width), ending)
             return
-        shape = Shape(ending.name, *matrix.values.shape, fp8=matrix.scales is not None)
+        outputs, inputs = matrix.values.shape
+        shape = Shape(ending.name, outputs, inputs, fp8=matrix.scales is not None)
         choice = self.tiles.choose(shape, rows)
         if self._own_kernels_only and shape.fp8 and not choice.tile.by_warp_group:
             # Widened bytes reach the two kinds of tensor-core instruction in different orders.

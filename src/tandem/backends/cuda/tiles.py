@@ -36,6 +36,10 @@ class Tile:
     """Lets the next kernel's blocks take their places at the start, not after the sum. That hides
     more of its launch, but may crowd them onto the processors that had room."""
 
+    def __post_init__(self) -> None:
+        if any(size.bit_count() != 1 for size in (self.m, self.n, self.k, self.warps)):
+            raise ValueError(f"a tile's sides and warps must be powers of 2: {self}")
+
     @property
     def by_warp_group(self) -> bool:
         """Whether Hopper multiplies it with its four-warp instructions."""
@@ -112,7 +116,7 @@ def read_table(file: Path) -> Table:
         table: Table = {}
         for shape, rows, tile, cublas in stored["choices"]:
             table.setdefault(Shape(*shape), {})[rows] = Choice(Tile(*tile), cublas)
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         log.warning("Ignoring %s (%r); run `tandem bench tune` to replace it", file, error)
         return {}
     return table

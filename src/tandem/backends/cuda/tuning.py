@@ -53,8 +53,8 @@ def tune(
                 choices[rows] = choice  # noqa: B023
                 return time_graph(run, stream)
 
-            start = replace(backend.products.tiles.choose(shape, rows).tile, early=True)
-            tiles = [start, *candidates(backend.launch.gpu, shape, rows)]
+            so_far = replace(backend.products.tiles.choose(shape, rows).tile, early=True)
+            tiles = [so_far, *candidates(backend.launch.gpu, shape, rows)]
             table[shape][rows] = _fastest(tiles, seconds)
         done()
     return table

@@ -1,0 +1,81 @@
+"""Ampere and Ada have none of Hopper's features, and less shared memory."""
+
+import numpy as np
+import pytest
+import torch
+
+from tandem.errors import OptionError
+from tests.support.driver import Driver
+from tests.support.oracle import assert_matches_transformers, random_tokens
+from tests.support.tiny import VOCAB
+
+triton = pytest.importorskip("triton")
+
+from triton.backends.compiler import GPUTarget  # noqa: E402
+
+from tandem.backends.cuda.launch import Gpu, Launcher  # noqa: E402
+from tandem.backends.cuda.program import CudaProgram  # noqa: E402
+
+ADA_SHARED_MEMORY = 99 * 1024
+
+
+@pytest.mark.parametrize("name", ["llama3-9to3", "qwen3"])
+def test_parity_without_hoppers_features(gpu, tiny_model, name, monkeypatch):
+    monkeypatch.setenv("TANDEM_CUDA_HOPPER", "0")
+    folder, token_ids = tiny_model(name), random_tokens(600, VOCAB)
+    driver = Driver(folder, gpu)
+    assert not driver.backend.launch.gpu.hopper
+    logits = driver.sequence_logits(token_ids, [1, 9, 30, 60, 490, *[1] * 10])
+    assert_matches_transformers(logits, folder, token_ids)
+    assert_matches_transformers(logits[-10:], folder, token_ids, slice(-10, None))
+
+
+class NoGpu:
+    def __init__(self, architecture):
+        self.get_current_target = lambda: GPUTarget("cuda", architecture, 32)
+        self.get_current_device = lambda: f"sm_{architecture}"
+        self.get_current_stream = lambda device: 0
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options"),
+    [(80, {"quantization": "fp8", "kv_cache_dtype": "fp8"}), (89, {"deterministic": True})],
+)
+def test_every_kernel_compiles_and_fits(tiny_model, monkeypatch, architecture, options):
+    """Needs no GPU: the backend is set up in host memory, and nothing is launched."""
+    gpu, kernels = Gpu(torch.device("cpu"), "offline", 108, hopper=False), []
+    monkeypatch.setattr(triton.runtime.driver, "_active", NoGpu(architecture))
+    monkeypatch.setattr("tandem.backends.choose._cuda_problem", lambda name: None)
+    monkeypatch.setattr(Gpu, "open", lambda *args, **kwargs: gpu)
+    monkeypatch.setattr(Gpu, "upload", lambda self, array: torch.from_numpy(array))
+    monkeypatch.setattr(Launcher, "_load", lambda self, kernel: kernels.append(kernel))
+    monkeypatch.setattr(CudaProgram, "warm_up", lambda self: None)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2**30, 2**30))
+    for name in ("set_device", "synchronize"):
+        monkeypatch.setattr(torch.cuda, name, lambda *args: None)
+
+    Driver(tiny_model("qwen3"), "cuda", rows=4, step_tokens=96, enforce_eager=True, **options)
+    compiled = [kernel.result() if hasattr(kernel, "result") else kernel for kernel in kernels]
+    assert {"product_kernel", "attention_kernel", "draw_kernel"} <= {k.name for k in compiled}
+    for kernel in compiled:
+        assert f".target sm_{architecture}" in kernel.asm["ptx"]
+        assert kernel.metadata.shared <= ADA_SHARED_MEMORY, kernel.name
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"rows": 4096, "context": 2**23}, "buffers did not fit.*--max-num-seqs"),
+        ({"dtype": "float16"}, "dtype 'float16' is not available on CUDA"),
+    ],
+)
+def test_a_start_that_cannot_work_says_why(gpu, tiny_model, options, message):
+    with pytest.raises(OptionError, match=message):
+        Driver(tiny_model("llama"), gpu, **options)
+
+
+def test_a_pool_that_does_not_fit_names_its_flag(gpu, tiny_model):
+    driver = Driver(tiny_model("llama"), gpu)
+    with pytest.raises(OptionError, match=r"KV cache did not fit.*--kv-cache-memory-bytes"):
+        driver.backend.allocate_kv(2**40 // driver.backend.page_bytes)
+    assert np.isfinite(driver.sequence_logits([5, 6, 7])).all()

@@ -1,0 +1,49 @@
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from tandem.backends.cuda import tiles
+from tandem.backends.cuda.launch import Gpu
+from tandem.backends.cuda.tiles import Choice, Shape, Tile, Tiles
+
+SHAPE = Shape("add", 2304, 9216, fp8=False)
+OWN = Choice(Tile(8, 32, 128, 2, 3, transposed=True), cublas=False)
+
+
+@pytest.fixture(params=[True, False], ids=["hopper", "other"])
+def card(request, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    return Gpu(torch.device("cpu"), "Some GPU 24GB", 100, hopper=request.param)
+
+
+def test_every_row_count_of_an_unmeasured_shape_has_a_tile(card):
+    chooser = Tiles(card)
+    for rows in [*range(1, 600), 100_000]:
+        tile = chooser.choose(SHAPE, rows).tile
+        assert all(side.bit_count() == 1 for side in (tile.m, tile.n, tile.k))
+        assert card.hopper or not tile.bulk
+
+
+def test_a_tuned_file_wins(card):
+    tiles.write_table(tiles.tuned_file(card), {SHAPE: {8: OWN}})
+    assert Tiles(card).choose(SHAPE, 5) == OWN
+    assert Tiles(card).choose(SHAPE, 9) != OWN
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "[]",
+        '{"version": 2, "choices": []}',
+        '{"version": 1, "choices": [[1]]}',
+        '{"version": 1, "choices": [[["add", 2304, 9216, false], 8, [8, 33, 64, 4, 4], false]]}',
+    ],
+)
+def test_a_damaged_file_is_named_and_ignored(card, text, caplog):
+    expected, file = Tiles(card).choose(SHAPE, 8), tiles.tuned_file(card)
+    file.parent.mkdir()
+    file.write_text(text)
+    assert Tiles(card).choose(SHAPE, 8) == expected
+    assert str(file) in caplog.text
