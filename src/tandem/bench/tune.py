@@ -27,7 +27,7 @@ def tune_model(options: EngineOptions, progress: Progress) -> Path:
     checkpoint = open_checkpoint(options.model, options.revision, "dummy")
     config = checkpoint.config
     per_layer = config.hidden_size * (3 * config.ffn_size + 2 * config.heads * config.head_dim)
-    layers = min(max(-(-_WEIGHTS_PAST_ANY_CACHE // per_layer), 2), config.layers)
+    layers = min(1 + max(-(-_WEIGHTS_PAST_ANY_CACHE // per_layer), 2), config.layers)
     config = replace(config, layers=layers, windows=config.windows[:layers])
     limits = Limits(
         rows=256, step_tokens=tiles.ROW_CLASSES[-1], context=32, sampled_vocab=config.vocab_size

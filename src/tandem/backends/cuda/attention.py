@@ -32,6 +32,7 @@ class Mix(IntEnum):
 class LayerCache:
     pages: torch.Tensor
     window: int | None
+    last: bool
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,13 @@ from functools import partial
 import numpy as np
 import torch
 
-from tandem.backends.backend import Batch, Limits, Picks, Sampled, Scores
-from tandem.backends.cuda.attention import Attention, Mix
-from tandem.backends.cuda.launch import Launcher, capture_graph
-from tandem.backends.cuda.sampler import Sampler, read_scores
+from tandem.backends.backend import Batch, Picks, Sampled, Scores
+from tandem.backends.cuda.attention import Mix
+from tandem.backends.cuda.launch import capture_graph
+from tandem.backends.cuda.ops import CudaOps, Stream
+from tandem.backends.cuda.sampler import read_scores
 from tandem.backends.cuda.tiles import ROW_CLASSES
+from tandem.scheduling.plan import PageRun
 
 _GRAPH_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 1024, 64))
 _GRAPH_SIZES += tuple(range(1024, 2049, 128))
@@ -24,30 +26,33 @@ _GRAPH_SIZES += tuple(range(1024, 2049, 128))
 
 class CudaProgram:
     def __init__(
-        self,
-        launch: Launcher,
-        limits: Limits,
-        attention: Attention,
-        sampler: Sampler,
-        vocab_size: int,
-        run_layers: Callable[[int, Mix], None],
-        run_head: Callable[[int], None],
+        self, ops: CudaOps, forward: Callable[[], Stream], head: Callable[[Stream], torch.Tensor]
     ) -> None:
-        self._launch, self._attention, self._sampler = launch, attention, sampler
-        self._limits, self._vocab_size = limits, vocab_size
-        self.run_layers, self.run_head = run_layers, run_head
+        self._ops, self._forward, self._head = ops, forward, head
+        self._sampler = ops.sampler
+        self._limits = limits = ops.limits
         self._token_counts = _sizes_up_to(min(limits.step_tokens, _GRAPH_SIZES[-1]))
         self._pick_counts = _sizes_up_to(limits.rows)
         self._layer_graphs: dict[tuple[int, Mix], torch.cuda.CUDAGraph] = {}
         self._sample_graphs: dict[int, torch.cuda.CUDAGraph] = {}
 
+    def run_layers(self, tokens: int, mix: Mix) -> None:
+        self._ops.tokens, self._ops.mix = tokens, mix
+        self._stream = self._forward()
+
+    def run_head(self, picks: int) -> None:
+        self._ops.picks = picks
+        self._head(self._stream)
+
     def compile(self) -> None:
-        """Launches, in name only, every kernel variant that any step can need."""
-        for tokens in _row_classes_up_to(self._limits.step_tokens):
-            self.run_layers(tokens, Mix.CHUNKS)
-        for picks in _row_classes_up_to(self._limits.rows):
-            self._head_and_draw(picks)
-        self._sampler.score(1, 0)
+        """Every kernel variant that any step can need, so that no request waits for one."""
+        with self._ops.launch.compile_only():
+            self._ops.rows.write([], [PageRun(0, 0, [0])])
+            for tokens in _row_classes_up_to(self._limits.step_tokens):
+                self.run_layers(tokens, Mix.CHUNKS)
+            for picks in _row_classes_up_to(self._limits.rows):
+                self._head_and_draw(picks)
+            self._sampler.score(1, 0)
 
     def capture(self) -> None:
         stream = torch.cuda.Stream()
@@ -69,8 +74,8 @@ class CudaProgram:
         self._head_and_draw(self._limits.rows)
 
     def forward(self, batch: Batch) -> None:
-        torch.cuda.set_device(self._launch.gpu.device)
-        tokens, mix = self._attention.begin_step(batch)
+        torch.cuda.set_device(self._ops.device)
+        tokens, mix = self._ops.attention.begin_step(batch)
         with torch.cuda.nvtx.range(f"layers: {tokens} tokens"):
             if graph := self._layer_graphs.get((_padded(self._token_counts, tokens), mix)):
                 graph.replay()
@@ -100,7 +105,8 @@ class CudaProgram:
         return lambda: read_scores(scores())
 
     def logits(self, picks: Picks) -> np.ndarray:
-        return self._sampler.logits[: self._head_only(picks), : self._vocab_size].cpu().numpy()
+        count = self._head_only(picks)
+        return self._sampler.logits[:count, : self._ops.config.vocab_size].cpu().numpy()
 
     def _head_only(self, picks: Picks) -> int:
         count = len(picks.indices)

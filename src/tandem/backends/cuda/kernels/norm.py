@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from tandem.backends.cuda.kernels.common import PAGE, start_next_kernel, wait_for_inputs
-from tandem.backends.cuda.layout import HEADER, PICK_FIELDS, ROW_PAGES
+from tandem.backends.cuda.layout import HEADER, ROW_PAGES
 
 UNITS = tl.constexpr(2.0**26)
 
@@ -75,16 +75,13 @@ def embed_kernel(
 
 
 @triton.jit
-def gather_normed_kernel(
-    picks, residual, squares, norm, eps, out, HIDDEN: tl.constexpr, CHAINED: tl.constexpr
-):
-    """One block per pick: the head's input."""
+def rms_norm_kernel(residual, squares, norm, eps, out, HIDDEN: tl.constexpr, CHAINED: tl.constexpr):
+    """One block per row. The head's input is normalised in full, as its logits get no ending."""
+    columns = tl.arange(0, triton.next_power_of_2(HIDDEN))
+    row, inside = tl.program_id(0), columns < HIDDEN
+    weights = tl.load(norm + columns, inside)
     wait_for_inputs(CHAINED)
     start_next_kernel(CHAINED)
-    pick = tl.program_id(0)
-    token = tl.maximum(tl.load(picks + pick * PICK_FIELDS), 0).to(tl.int64)
-    columns = tl.arange(0, triton.next_power_of_2(HIDDEN))
-    inside = columns < HIDDEN
-    values = tl.load(residual + token * HIDDEN + columns, inside).to(tl.float32)
-    values *= inverse_rms(tl.load(squares + token), HIDDEN, eps) * tl.load(norm + columns, inside)
-    tl.store(out + pick * HIDDEN + columns, values.to(tl.bfloat16), inside)
+    values = tl.load(residual + row * HIDDEN + columns, inside).to(tl.float32)
+    values *= inverse_rms(tl.load(squares + row), HIDDEN, eps) * weights
+    tl.store(out + row * HIDDEN + columns, values.to(tl.bfloat16), inside)
