@@ -15,11 +15,10 @@
 #include <thread>
 #include <utility>
 
+#include "cores.h"
+
 namespace tandem {
 namespace {
-
-using Clock = std::chrono::steady_clock;
-using namespace std::chrono_literals;
 
 // Spins until `ready()`, or for long enough to bridge the gap between two steps.
 template <class Ready>
@@ -50,6 +49,8 @@ class Signal {
     condition_.wait(lock, ready);
     sleeping_ = false;
   }
+
+  bool sleeping() const { return sleeping_; }
 
   void notify() {
     if (!sleeping_) return;
@@ -93,11 +94,17 @@ class Pool {
     run_ = run, body_ = body;
     threads_.store(threads, std::memory_order_relaxed);
     unfinished_.store(tasks, std::memory_order_relaxed);
-    auto edge = [&](int64_t thread) { return int(thread * tasks / threads); };
+    int active[kMaxThreads], count = 0;
     for (int i = 0; i < threads; i++)
-      shares_[i].range.store({edge(i), edge(i + 1)}, std::memory_order_release);
+      if (!resting_[i]) active[count++] = i;
+    auto edge = [&](int64_t place) { return int(place * tasks / count); };
+    for (int i = 0; i < count; i++)
+      shares_[active[i]].range.store({edge(i), edge(i + 1)}, std::memory_order_release);
     std::atomic_thread_fence(std::memory_order_seq_cst);
-    for (int i = 1; i < threads; i++) shares_[i].filled.notify();
+    for (int i = 1; i < count; i++) {
+      Signal& filled = shares_[active[i]].filled;
+      if (filled.sleeping()) callers_core_ = current_core(), filled.notify();
+    }
     work(0);
     finished_.wait([&] { return unfinished_ == 0; });
   }
@@ -112,15 +119,38 @@ class Pool {
     pthread_setname_np(pthread_self(), "tandem-cpu");
 #endif
     Share& share = shares_[self];
-    for (;;) {
+    for (CoreWatch watch;;) {
+      const auto sleep = [&](auto wait) {
+        const auto start = Clock::now();
+        wait();
+        watch.exclude(Clock::now() - start);
+        // Some kernels wake a thread on its waker's core, and leave both there beside idle ones.
+        if (current_core() == callers_core_) leave_core();
+      };
       if (spin_until([&] { return share.has_tasks(); })) {
         work(self);
+        const int crowding = watch.crowding();
+        if (crowding == 1) leave_core();
+        if (crowding > 1) sleep([&] { rest(self, 1ms * (2 << 2 * (crowding - 1))); });
       } else {
         // Having been woken, spin again even if the tasks have gone: more are about to come.
         bool slept = false;
-        share.filled.wait([&] { return std::exchange(slept, true) || share.has_tasks(); }, false);
+        const auto woken = [&] { return std::exchange(slept, true) || share.has_tasks(); };
+        sleep([&] { share.filled.wait(woken, false); });
       }
     }
+  }
+
+  // Losing the core in mid-task stalls every thread, so it is better to leave the work to the
+  // others for a while. Only a few may: on a machine that is busy all over, the pool still wants
+  // its share.
+  void rest(int self, Clock::duration pause) {
+    if (++resting_count_ <= (threads_ + 3) / 4) {
+      resting_[self] = true;
+      std::this_thread::sleep_for(pause);
+      resting_[self] = false;
+    }
+    resting_count_--;
   }
 
   void work(int self) {
@@ -141,6 +171,9 @@ class Pool {
   std::atomic<int> threads_ = 1;
   alignas(128) std::atomic<int> unfinished_ = 0;
   Signal finished_;
+  alignas(128) std::atomic<int> resting_count_ = 0;
+  std::atomic<int> callers_core_ = -1;
+  std::atomic<bool> resting_[kMaxThreads] = {};
   Share shares_[kMaxThreads];
 };
 
