@@ -86,6 +86,14 @@ def test_the_edge_of_the_context(llm):
             llm.generate([PROMPT, [9] * length])
 
 
+def test_a_huge_text_is_truncated_or_refused(llm):
+    text = "filler, " * 1_000_000 + PROMPT
+    [result] = llm.generate(text, greedy(0, truncate_prompt_tokens=4))
+    assert result.prompt_token_ids == IDS[1:]
+    with pytest.raises(RequestError, match="too long: at least"):
+        llm.generate(text)
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [

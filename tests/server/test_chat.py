@@ -118,13 +118,14 @@ def test_a_two_turn_tool_loop(server):
     second = server.openai.chat.completions.create(
         **request,
         messages=[*messages, first.choices[0].message, result],
+        tool_choice="none",
         max_tokens=20,
         extra_body={"return_token_ids": True},
     )
     prompt = server.post("/detokenize", tokens=second.prompt_token_ids)["prompt"]
     assert '<tool_call>\n{"name": "weather", "arguments": {"city": "Paris"' in prompt
-    assert "<tool_response>\nIt is 23 degrees in Paris.\n</tool_response>" in prompt
-    assert second.choices[0].message.content or second.choices[0].message.tool_calls
+    assert "The function returned: It is 23 degrees in Paris." in prompt
+    assert "23" in second.choices[0].message.content
 
 
 def test_a_named_tool_is_the_one_called(server):

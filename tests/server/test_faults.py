@@ -4,11 +4,14 @@ Bad numbers, ids and schemas are in test_refusals.py, and a dead engine is in te
 """
 
 import json
+import re
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
-from tests.server.launch import Server, eventually, force, user
+from tests.server.launch import Server, children, eventually, force, user
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 STORY = "Once upon a time"
@@ -96,6 +99,22 @@ def test_prompt_logprobs_after_a_cache_hit(server):
     )
     assert first == second
     assert len(first["token_logprobs"]) == 151 and None not in first["token_logprobs"][1:]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_prompt_logprobs_of_long_prompts_take_little_memory(real_model, tmp_path):
+    # A thin model with the real vocabulary, since the logits are what would not fit: 1.5 GB each.
+    config = json.loads(Path(real_model, "config.json").read_text())
+    config |= {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
+    config |= {"hidden_size": 32, "head_dim": 32, "intermediate_size": 32}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    flags = ["--load-format", "dummy", "--tokenizer", real_model, "--max-num-batched-tokens", "32k"]
+    with Server(tmp_path, *flags) as server:
+        prompts = [[100 + i] * 8000 for i in range(4)]
+        answer = server.complete(prompts, echo=True, logprobs=1, max_tokens=0)
+        status = Path(f"/proc/{children(server.process.pid)[0]}/status").read_text()
+    assert [len(c["logprobs"]["token_logprobs"]) for c in answer["choices"]] == [8000] * 4
+    assert int(re.search(r"VmHWM:\s+(\d+) kB", status)[1]) < 500_000
 
 
 def test_preempted_and_evicted_requests_keep_their_tokens(server, cramped):

@@ -98,10 +98,11 @@ def test_a_prompt_of_no_tokens_or_bad_ids(server, prompt):
         (b"[1]", "must be a JSON object"),
         (b"{}", "prompt: is required"),
         (b'{"a":' + b"[" * 128 + b"]" * 128 + b"}", "limit of 128"),
-        (b"[" * 1_000_000, "limit of 128"),
+        (b"[" * 100_000, "limit of 128"),
+        (b"[" + b"1," * 3_000_000 + b"1]", "limit of 2097152 commas"),
         (json.dumps({"prompt": ["a"] * 9, "n": 128}).encode(), "limit of 1024"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_bad_body(server, body, words):
     response = server.http.post(COMPLETIONS, content=body)

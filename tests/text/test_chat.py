@@ -68,13 +68,19 @@ def test_tools_are_described_for_a_template_that_ignores_them(tokenizer):
     )
     assert first.startswith("system\nBe brief.\n\n") and "天气 <b> & é" in first
     assert '<tool_call>\n{"name": "weather", "arguments": {"z": "é"}}\n</tool_call>' in call
-    assert results.startswith("user\n<tool_response>\nwarm\n</tool_response>\n<tool_response>\ndry")
+    assert results.startswith("user\nThe function returned: warm\nThe function returned: dry\n\n")
 
 
 def test_mistral_gets_matching_nine_character_ids(tokenizer):
     prompt = ChatFormat(tokenizer, MISTRAL).render(TOOL_LOOP[:3], TOOLS)
     call_id, _, rest = prompt.partition("[TOOL_CALLS]")[2].partition("warm")
     assert len(call_id) == 9 and call_id.isalnum() and rest.startswith(call_id)
+
+
+def test_llama_gets_one_call_per_message(tokenizer):
+    template = "{% for m in messages %}{{ m.tool_calls | length }}{% endfor %}" + FORMATS["llama3"]
+    messages = [MESSAGES[0], {"role": "assistant", "tool_calls": [CALL, CALL]}]
+    assert ChatFormat(tokenizer, template).render(messages, TOOLS).startswith("011 Hi")
 
 
 def test_formats_are_detected_unless_named(tokenizer):

@@ -60,6 +60,11 @@ def test_two_calls_cut_at_every_offset(form):
         (Hermes(), '<tool_call>{"name": "clock"}', [("clock", "{}")]),
         (
             Hermes(),
+            '<tool_call>{"name": "a"}}, {"name": "b"},\n</tool_call>',
+            [("a", "{}"), ("b", "{}")],
+        ),
+        (
+            Hermes(),
             '<tool_call>{"name": "note", "arguments": "{\\"x\\": 1}"}',
             [("note", '{"x": 1}')],
         ),

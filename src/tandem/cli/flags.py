@@ -59,7 +59,7 @@ def _model_flags(
         bool, _flag(_DEVICE, "Do without CUDA graphs.", "--enforce-eager")
     ] = False,
     deterministic: Annotated[
-        bool | None, _flag(_DEVICE, "Bit-identical logits in any batch.", "--deterministic")
+        bool | None, _flag(_DEVICE, "Bit-identical logits in any batch.")
     ] = None,
     max_model_len: Annotated[
         str | None, _flag(_CAPACITY, "The context in tokens, such as 8192 or 32k.")

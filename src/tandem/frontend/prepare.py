@@ -19,6 +19,8 @@ _GREEDY_BELOW = 1e-5
 _LEAST_TOP_P = 1e-7
 _LARGEST_BIAS = 100
 _MAX_SALT_LENGTH = 1024
+_SLICE = 1 << 17
+_TOKENS_ADDED_BY_A_CUT = 32
 
 
 class Preparer:
@@ -160,13 +162,17 @@ class Preparer:
 
     def _encode(self, text: str, add_special: bool, keep_last: int | None) -> list[int]:
         tokenizer = self._model.require_tokenizer("prompt")
-        # Tokenizing takes far more memory than the text does, so rule out the hopeless first.
-        if len(text) > 16 * self._context:
-            longest = tokenizer.longest_token
-            if keep_last and keep_last < self._context:
-                text = text[-self._context * longest :]
-            elif len(text) > self._context * longest:
-                raise self._too_long(f"at least {len(text) // longest}")
+        # Tokenizing takes a hundred times the text's memory, so measure a suspect one in slices.
+        if len(text) > max(8 * self._context, _SLICE):
+            count = 0
+            for end in range(len(text), 0, -_SLICE):
+                start = max(0, end - _SLICE)
+                count += len(tokenizer.encode(text[start:end], False)) - _TOKENS_ADDED_BY_A_CUT
+                if count >= self._context:
+                    if not keep_last or keep_last >= self._context:
+                        raise self._too_long(f"at least {count}")
+                    text = text[start:]
+                    break
         return tokenizer.encode(text, add_special)
 
     def _too_long(self, length: str) -> RequestError:

@@ -1,4 +1,4 @@
-"""Compiling a worker's grammars on another thread, so that the step loop goes on meanwhile."""
+"""Compiling a worker's grammars on other threads, so that the step loop goes on meanwhile."""
 
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 class GrammarQueue:
     def __init__(self, start: Start) -> None:
         self._start = start
-        self._thread = ThreadPoolExecutor(1, "grammar")
+        # Two, so that one huge schema does not hold up every other.
+        self._threads = ThreadPoolExecutor(2, "grammar")
         self._waiting: dict[int, tuple[Request, Future[Grammar]]] = {}
         self.bell, self._ring = os.pipe()
         """Becomes readable when a grammar is done."""
@@ -26,10 +27,10 @@ class GrammarQueue:
 
     def prepare(self) -> None:
         """Indexes the vocabulary now, which the first grammar would otherwise wait for."""
-        self._thread.submit(lambda: self._compiler.index()).exception()
+        self._threads.submit(lambda: self._compiler.index()).exception()
 
     def add(self, request: Request, grammar: str) -> None:
-        future: Future[Grammar] = self._thread.submit(lambda: self._compiler.compile(grammar))
+        future: Future[Grammar] = self._threads.submit(lambda: self._compiler.compile(grammar))
         self._waiting[request.id] = request, future
         future.add_done_callback(lambda done: done.cancelled() or os.write(self._ring, b"."))
 

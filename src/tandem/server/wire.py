@@ -10,7 +10,12 @@ from starlette.responses import Response
 
 from tandem.errors import RequestError
 from tandem.server.errors import ApiError
-from tandem.server.options import MAX_BODY_BYTES, MAX_JSON_DEPTH
+from tandem.server.options import (
+    MAX_BODY_BYTES,
+    MAX_JSON_CONTAINERS,
+    MAX_JSON_DEPTH,
+    MAX_JSON_VALUES,
+)
 from tandem.text.nesting import nests_deeper
 
 T = TypeVar("T")
@@ -54,6 +59,13 @@ async def read_body(request: Request) -> bytes:
 
 
 def parse_body(raw: bytes, shape: type[T]) -> T:
+    # Counted before decoding, which holds the GIL and makes an object of every value.
+    containers = raw.count(b"{") + raw.count(b"[")
+    if containers > MAX_JSON_CONTAINERS or raw.count(b",") > MAX_JSON_VALUES:
+        raise RequestError(
+            f"the JSON is above the limit of {MAX_JSON_VALUES} commas "
+            f"or {MAX_JSON_CONTAINERS} brackets"
+        )
     too_deep = RequestError(f"the JSON nests deeper than the limit of {MAX_JSON_DEPTH}")
     try:
         value = _decode(raw)
@@ -61,7 +73,7 @@ def parse_body(raw: bytes, shape: type[T]) -> T:
         raise too_deep from None
     except msgspec.DecodeError as error:
         raise RequestError(f"the body is not valid JSON: {error}") from None
-    if raw.count(b"{") + raw.count(b"[") > MAX_JSON_DEPTH and nests_deeper(value, MAX_JSON_DEPTH):
+    if containers > MAX_JSON_DEPTH and nests_deeper(value, MAX_JSON_DEPTH):
         raise too_deep
     if not isinstance(value, dict):
         raise RequestError("the body must be a JSON object")

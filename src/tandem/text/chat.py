@@ -14,6 +14,8 @@ from tandem.text.tokenizer import Tokenizer
 from tandem.text.tool_formats import GAP, TOOL_FORMATS, ToolFormat, detect_tool_format
 
 REASONING_PARSERS = ("auto", "none", "deepseek_r1", "qwen3")
+# Given a bare result, or one in tags, a model that was not trained on tools repeats its call.
+_AFTER_RESULTS = "\n\nIf that is enough, tell me the answer in a sentence."
 
 
 class ChatFormat:
@@ -52,7 +54,7 @@ class ChatFormat:
         conversation = normalize_messages(messages)
         if tools or any(m["role"] == "tool" or "tool_calls" in m for m in conversation):
             if self._template_shows_tools:
-                self._fit_call_ids(conversation)
+                conversation = self._calls_fitted(conversation)
             else:
                 conversation, tools = self._tools_as_text(conversation, tools), None
         return self.template.render(conversation, tools=tools, **options)
@@ -124,13 +126,20 @@ class ChatFormat:
             return True
         return "probe_3f9a" in prompt
 
-    def _fit_call_ids(self, conversation: list[Message]) -> None:
-        fit = self.tool_format.template_call_id
+    def _calls_fitted(self, conversation: list[Message]) -> list[Message]:
+        """Some templates refuse calls that clients may rightly send."""
+        form, fitted = self.tool_format, []
         for message in conversation:
             if "tool_call_id" in message:
-                message["tool_call_id"] = fit(message["tool_call_id"])
-            for call in message.get("tool_calls", ()):
-                call["id"] = fit(call.get("id", ""))
+                message["tool_call_id"] = form.template_call_id(message["tool_call_id"])
+            calls = message.get("tool_calls", ())
+            for call in calls:
+                call["id"] = form.template_call_id(call.get("id", ""))
+            if calls and form.one_call_per_message:
+                fitted += [{**message, "tool_calls": [call]} for call in calls]
+            else:
+                fitted.append(message)
+        return fitted
 
     def _tools_as_text(
         self, conversation: list[Message], tools: Sequence[Mapping[str, Any]] | None
@@ -141,10 +150,10 @@ class ChatFormat:
         for message in conversation:
             role, content = message["role"], message["content"]
             if role == "tool":
-                content = f"<tool_response>\n{content}\n</tool_response>"
+                content = f"The function returned: {content}"
                 if previous_role == "tool":
-                    content = f"{plain.pop()['content']}\n{content}"
-                plain.append({"role": "user", "content": content})
+                    content = f"{plain.pop()['content'].removesuffix(_AFTER_RESULTS)}\n{content}"
+                plain.append({"role": "user", "content": content + _AFTER_RESULTS})
             else:
                 calls = [call["function"] for call in message.pop("tool_calls", ())]
                 written = [self.tool_format.write(c["name"], c["arguments"]) for c in calls]

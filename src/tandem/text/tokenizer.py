@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -99,11 +98,6 @@ class Tokenizer:
     def token_label(self, token_id: int) -> str:
         """One token's text, with escapes for any bytes that are only part of a character."""
         return self.token_bytes[token_id].decode(errors="backslashreplace")
-
-    @cached_property
-    def longest_token(self) -> int:
-        """No token stands for more characters than this."""
-        return max(map(len, self._backend.get_vocab()))
 
     def bytes_of(self, token_id: int) -> bytes:
         """What the token adds in the middle of a text. Empty for an id that names no token."""

@@ -40,6 +40,8 @@ class ToolFormat(ABC):
     other_markers: tuple[str, ...] = ()
     may_be_bare = False
     """A reply that starts with a JSON object may be a call, with no opener."""
+    one_call_per_message = False
+    """The family's templates refuse a message with more."""
 
     @abstractmethod
     def write(self, name: str, arguments: Mapping[str, Any]) -> str: ...
@@ -71,8 +73,12 @@ class Hermes(ToolFormat):
         return f"<tool_call>\n{_call_json(name, 'arguments', arguments)}\n</tool_call>"
 
     def read(self, reader: Reader, sink: CallSink) -> Reading[None]:
-        if (yield from _read_json_call(reader, sink)):
-            yield from reader.accept("</tool_call>")
+        # Small models list calls within one tag, and leave stray punctuation after them.
+        while (yield from _read_json_call(reader, sink)):
+            for leftover in ("}", ","):
+                yield from reader.accept(leftover)
+            if (yield from reader.accept("</tool_call>")):
+                return
 
     def rule(self, tool: Tool, marker: Marker) -> str:
         return rf'"\n" {_call_rule(tool, "arguments")} "\n" {marker("</tool_call>")}'
@@ -81,6 +87,7 @@ class Hermes(ToolFormat):
 class Llama3Json(ToolFormat):
     opener = "<|python_tag|>"
     may_be_bare = True
+    one_call_per_message = True
 
     def write(self, name: str, arguments: Mapping[str, Any]) -> str:
         return _call_json(name, "parameters", arguments)
