@@ -68,6 +68,8 @@ class Attention:
         self._wide = Blocking(max(64, least_rows), tile, 4, stages)
         if dims <= 64 and launch.gpu.hopper:  # Few enough registers for two blocks a processor.
             self._wide = Blocking(max(128, least_rows), tile, 8, stages, registers=128)
+        elif dims == 128 and launch.gpu.hopper and not exact:  # The exact form would spill.
+            self._wide = Blocking(256, tile, 16, stages)
         self._merge_warps = max(dims // 32, 1)
 
         device = launch.gpu.device
