@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib
+import io
 import re
 import sys
 import time
@@ -32,6 +33,9 @@ def chat(
     given |= {} if temperature is None else {"temperature": temperature}
     tandem.SamplingParams(**given)  # Refuses a bad value before the model loads.
     opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
+    for stream in (sys.stdin, sys.stdout):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")  # The terminal's encoding may not be UTF-8.
     interactive = sys.stdin.isatty()
     if interactive:
         with suppress(ImportError):

@@ -2,6 +2,8 @@
 
 import logging
 
+from tandem.frontend.prepare import Preparer
+from tandem.frontend.profile import ModelProfile
 from tandem.frontend.settings import FrontOptions
 from tandem.options import EngineOptions
 from tandem.placement.dispatcher import Dispatcher
@@ -13,13 +15,11 @@ class Service:
     """Starts the worker at once, so that the caller can do other things before `wait`."""
 
     dispatcher: Dispatcher
+    preparer: Preparer
 
     def __init__(self, engine: EngineOptions, front: FrontOptions, trace: bool = False) -> None:
-        self._process = WorkerProcess()
+        self._process = WorkerProcess()  # It imports while the tokenizer loads.
         try:
-            # Imported late, so that both processes import numpy at the same time.
-            from tandem.frontend.profile import ModelProfile
-
             self.model = model = ModelProfile(engine, front)
         except BaseException:
             self._process.close()
@@ -32,8 +32,6 @@ class Service:
 
     def wait(self) -> None:
         """Blocks until the engine is ready."""
-        from tandem.frontend.prepare import Preparer
-
         try:
             self.dispatcher = Dispatcher(self._process, self._start)
         except BaseException:
