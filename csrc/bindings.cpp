@@ -77,7 +77,8 @@ void bind_storage(nb::module_& m) {
            [](Rows& rows, int row, Ints tokens, int prompt_length, const Sampling& sampling) {
              rows.join(row, view(tokens), prompt_length, sampling);
            })
-      .def("set_pages", &Rows::set_pages);
+      .def("set_pages", &Rows::set_pages)
+      .def("set_tokens", &Rows::set_tokens);
 }
 
 void bind_program(nb::module_& m) {

@@ -61,6 +61,15 @@ class Rows {
     std::copy(pages.begin(), pages.end(), row.pages.begin() + first);
   }
 
+  void set_tokens(int index, int first, const std::vector<int32_t>& tokens) {
+    Row& row = at(index);
+    in_range("a first position", first, 0, row.tokens.size());
+    in_range("a row's length", first + tokens.size(), 0, context + 1);
+    for (int token : tokens) in_range("a token id", token, 0, vocabulary - 1);
+    row.tokens.resize(first);
+    row.tokens.insert(row.tokens.end(), tokens.begin(), tokens.end());
+  }
+
   const int context, vocabulary;
 
  private:

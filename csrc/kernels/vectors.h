@@ -4,7 +4,11 @@
 #include "../kernels.h"
 #include TANDEM_SIMD_HEADER
 
+#ifdef TANDEM_SANITIZE  // Unrolled and checked, the kernels take minutes to compile.
+#define UNROLLED
+#else
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
 #define INLINED __attribute__((always_inline))
 
 namespace {
@@ -70,14 +74,15 @@ constexpr float kRounder = 0x1.8p23f;
 // Relative error under 3e-7. Zero below -60, which keeps slow subnormals out of later products.
 TANDEM_INLINE Floats exponential(Floats x) {
   Floats clamped = min(repeat(88.f), x);
-  Floats shifted = multiply_add(clamped, repeat(1.44269504f), repeat(kRounder));
-  Floats n = shifted - kRounder;
+  constexpr float kBiased = kRounder + 127;  // leaves the exponent of 2^n in the low bits
+  Floats shifted = multiply_add(clamped, repeat(1.44269504f), repeat(kBiased));
+  Floats n = shifted - kBiased;
   Floats r = multiply_add(n, repeat(-0.693359375f), clamped);
   r = multiply_add(n, repeat(2.12194440e-4f), r);
   Floats series = repeat(1.f / 720);
   constexpr float kTaylor[] = {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f};
   UNROLLED for (float term : kTaylor) series = multiply_add(series, r, repeat(term));
-  Floats power = Floats((Ints(shifted) << 23) + (127 << 23));
+  Floats power = Floats(Ints(shifted) << 23);
   return x < -60.f ? Floats{} : series * power;
 }
 
