@@ -7,6 +7,7 @@ PAGE_SIZE = 16
 """Tokens in a KV page, on every backend."""
 MAX_LOGIT_BIASES = 1024
 MAX_TOP_LOGPROBS = 20
+MAX_DRAFT_TOKENS = 16
 
 FinishReason = Literal["stop", "length", "error"]
 
@@ -84,6 +85,8 @@ class Update:
     prompt_scores: list[TokenScore] | None = None
     """Set on the first update, for prompt positions 1 and up."""
     error: str | None = None
+    drafted: int = 0
+    """Draft tokens that this step checked. All but the last of `token_ids` were among them."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -115,3 +118,5 @@ class EngineStats:
     prefix_queried_tokens: int = 0
     prefix_hit_tokens: int = 0
     preemptions: int = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tandem.errors import OptionError
+from tandem.messages import MAX_DRAFT_TOKENS
 
 _COUNT_RANGES = {
     "threads": (1, 1024),
@@ -10,6 +11,7 @@ _COUNT_RANGES = {
     "max_num_seqs": (1, 4096),
     "max_num_batched_tokens": (1, 2**17),
     "kv_cache_memory_bytes": (1, 2**50),
+    "draft_tokens": (1, MAX_DRAFT_TOKENS),
 }
 
 
@@ -38,11 +40,17 @@ class EngineOptions:
     kv_cache_dtype: str = "auto"
     enable_prefix_caching: bool = True
 
+    draft_model: str | None = None
+    """A small model with the same tokenizer, or "ngram" to look in the request's own text."""
+    draft_tokens: int | None = None
+
     def __post_init__(self) -> None:
         for name, (least, most) in _COUNT_RANGES.items():
             value = getattr(self, name)
             if value is not None and not (type(value) is int and least <= value <= most):
                 raise OptionError(f"{name} must be an integer from {least} to {most}: {value!r}")
+        if self.draft_tokens and not self.draft_model:
+            raise OptionError("draft_tokens needs a draft_model")
         share = self.gpu_memory_utilization
         if not (isinstance(share, int | float) and 0 < share <= 1):
             raise OptionError(f"gpu_memory_utilization must be above 0 and at most 1: {share!r}")

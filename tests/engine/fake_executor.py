@@ -39,7 +39,8 @@ def expected_tokens(request, context):
 
 
 class FakeExecutor:
-    def __init__(self, steps_in_flight, step_tokens):
+    def __init__(self, steps_in_flight, step_tokens, draw=draw):
+        self._draw = draw
         self.steps_in_flight = steps_in_flight
         self.plans = []
         self._step_tokens = step_tokens
@@ -56,6 +57,9 @@ class FakeExecutor:
         for run in plan.pages:
             assert run.first <= len(self._tables[run.row])
             self._tables[run.row][run.first :] = run.pages
+        for run in plan.tokens:
+            assert run.first <= len(self._tokens[run.row])
+            self._tokens[run.row][run.first :] = run.token_ids
 
         runs = list(zip(plan.rows, plan.starts, plan.counts, strict=True))
         read_only = {
@@ -86,11 +90,18 @@ class FakeExecutor:
             positions = range(scoring.start, scoring.end)
             assert positions[0] >= plan.starts[scoring.entry]
             result.prompt_scores.append([TokenScore(float(p), 1, [], []) for p in positions])
-        for pick, entry in enumerate(plan.sampled):
-            row, end = plan.rows[entry], plan.starts[entry] + plan.counts[entry]
-            token = draw(self._slots[self._slot(row, end - 1)], self._seeds[row], masks.get(pick))
-            self._tokens[row][end:] = [token]
-            result.token_ids.append([token])
+        first_pick = 0
+        for entry in plan.sampled:
+            row, drafts = plan.rows[entry], plan.drafts.get(entry, [])
+            first, drawn = plan.starts[entry] + plan.counts[entry] - len(drafts), []
+            while drawn == drafts[: len(drawn)]:
+                digest = self._slots[self._slot(row, first + len(drawn) - 1)]
+                drawn.append(
+                    self._draw(digest, self._seeds[row], masks.get(first_pick + len(drawn)))
+                )
+            self._tokens[row][first:] = drawn
+            result.token_ids.append(drawn)
+            first_pick += len(drafts) + 1
 
     def collect(self, step):
         return step[1]
@@ -100,7 +111,14 @@ class FakeExecutor:
 
 
 def fake_engine(
-    pages=64, rows=8, step_tokens=64, context=None, policy="fcfs", caching=True, in_flight=2
+    pages=64,
+    rows=8,
+    step_tokens=64,
+    context=None,
+    policy="fcfs",
+    caching=True,
+    in_flight=2,
+    speculator=None,
 ):
     context = context or pages * PAGE_SIZE
     scheduler = Scheduler(
@@ -121,7 +139,7 @@ def fake_engine(
         kv_pages=pages,
     )
     executor = FakeExecutor(in_flight, step_tokens)
-    return Engine(scheduler, executor, info, VOCAB), executor
+    return Engine(scheduler, executor, info, VOCAB, speculator), executor
 
 
 def drain(engine):

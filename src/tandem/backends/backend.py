@@ -14,7 +14,7 @@ import numpy as np
 
 from tandem.backends.ops import Activations, LayerCache, Ops, Stream
 from tandem.messages import PAGE_SIZE
-from tandem.scheduling.plan import Joined, PageRun
+from tandem.scheduling.plan import Joined, PageRun, TokenRun
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +47,7 @@ class Batch:
 
 @dataclass(frozen=True, slots=True)
 class Picks:
-    """Tokens of the last batch whose logits are wanted. All are int32."""
+    """Tokens of the last batch whose logits are wanted, perhaps several of a row. All are int32."""
 
     indices: np.ndarray
     """Among the batch's tokens."""
@@ -107,7 +107,9 @@ class Backend(Ops, Protocol):
     def allocate_kv(self, pages: int) -> list[LayerCache]:
         """Each layer's share of pages 0 to `pages` - 1. Unwritten slots may hold anything."""
 
-    def write_rows(self, joined: Sequence[Joined], pages: Sequence[PageRun]) -> None: ...
+    def write_rows(
+        self, joined: Sequence[Joined], pages: Sequence[PageRun], tokens: Sequence[TokenRun] = ()
+    ) -> None: ...
 
     def capture(
         self, forward: Callable[[], Stream], head: Callable[[Stream], Activations]

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from tandem.engine.executor import Executor
 from tandem.engine.masks import Constraint, Grammar
 from tandem.errors import RequestError
 from tandem.messages import EngineInfo, EngineStats, Request, Update
-from tandem.scheduling.plan import StepPlan
+from tandem.scheduling.plan import Executor, StepPlan
 from tandem.scheduling.scheduler import Scheduler
+from tandem.speculation.speculator import Speculator
 
 
 @dataclass(slots=True)
@@ -26,7 +26,12 @@ class Engine:
     """Not thread-safe: one thread adds, aborts and steps."""
 
     def __init__(
-        self, scheduler: Scheduler, executor: Executor[Any], info: EngineInfo, sampled_vocab: int
+        self,
+        scheduler: Scheduler,
+        executor: Executor[Any],
+        info: EngineInfo,
+        sampled_vocab: int,
+        speculator: Speculator | None = None,
     ) -> None:
         self.info = info
         self.observer: Callable[[StepPlan, float, float], None] | None = None
@@ -34,6 +39,8 @@ class Engine:
         self._scheduler = scheduler
         self._executor = executor
         self._sampled_vocab = sampled_vocab
+        self.speculator = speculator
+        self._last_finish = 0.0
         self._constraints: dict[int, Constraint] = {}
         self._in_flight: _Launched | None = None
 
@@ -52,16 +59,21 @@ class Engine:
 
     def abort(self, request_id: int) -> None:
         self._scheduler.abort(request_id)
-        self._constraints.pop(request_id, None)
+        self._forget(request_id)
 
     def step(self) -> list[Update]:
         """Launches a step and finishes one: the same one, or the one before if they overlap."""
+        updates: list[Update] = []
+        previous, self._in_flight = self._in_flight, None
+        if previous and self.speculator and self.speculator.wants_turn():
+            updates += self._finish(previous)
+            previous = None
         launched = None
         if plan := self._scheduler.plan():
+            if self.speculator and not previous:
+                self.speculator.extend(self._scheduler, plan)
             launched = _Launched(plan, time.monotonic(), self._executor.launch(plan))
-        previous, self._in_flight = self._in_flight, None
 
-        updates: list[Update] = []
         # A grammar's mask depends on the previous token, and is built while the device runs.
         if previous and any(constraint.grammar for constraint in self._constraints.values()):
             updates += self._finish(previous)
@@ -70,23 +82,29 @@ class Engine:
             self._executor.sample(launched.step, self._masks(launched.plan, updates))
         if previous:
             updates += self._finish(previous)
-        if launched and self._executor.steps_in_flight == 1:
+        if launched and (self._executor.steps_in_flight == 1 or launched.plan.drafts):
             updates += self._finish(launched)
         else:
             self._in_flight = launched
         return updates
 
     def _finish(self, launched: _Launched) -> list[Update]:
-        updates = self._scheduler.commit(launched.plan, self._executor.collect(launched.step))
-        if self._constraints:
+        result = self._executor.collect(launched.step)
+        now = time.monotonic()
+        if self.speculator:
+            seconds = now - max(launched.started, self._last_finish)
+            self.speculator.observe(launched.plan, result, seconds)
+        self._last_finish = now
+        updates = self._scheduler.commit(launched.plan, result)
+        if self._constraints or self.speculator:
             updates = [self._advance(update) for update in updates]
         if self.observer:
-            self.observer(launched.plan, launched.started, time.monotonic())
+            self.observer(launched.plan, launched.started, now)
         return updates
 
     def _advance(self, update: Update) -> Update:
         if update.finish_reason:
-            self._constraints.pop(update.id, None)
+            self._forget(update.id)
         elif constraint := self._constraints.get(update.id):
             try:
                 constraint.advance(update.token_ids)
@@ -96,17 +114,24 @@ class Engine:
 
     def _masks(self, plan: StepPlan, updates: list[Update]) -> dict[int, np.ndarray]:
         """A request whose grammar fails ends here, with an update of its own."""
-        masks = {}
-        for pick, entry in enumerate(plan.sampled if self._constraints else ()):
+        masks: dict[int, np.ndarray] = {}
+        first_pick = 0
+        for entry in plan.sampled if self._constraints else ():
+            drafts = plan.drafts.get(entry, ())
             if constraint := self._constraints.get(plan.ids[entry]):
+                position = plan.starts[entry] + plan.counts[entry] - len(drafts)
                 try:
-                    mask = constraint.mask(plan.starts[entry] + plan.counts[entry])
+                    own = enumerate(constraint.masks(position, drafts), first_pick)
+                    masks |= {pick: mask for pick, mask in own if mask is not None}
                 except RequestError as error:
                     updates.append(self._fail(plan.ids[entry], error))
-                    continue
-                if mask is not None:
-                    masks[pick] = mask
+            first_pick += len(drafts) + 1
         return masks
+
+    def _forget(self, request_id: int) -> None:
+        self._constraints.pop(request_id, None)
+        if self.speculator:
+            self.speculator.forget(request_id)
 
     def _fail(self, request_id: int, error: RequestError) -> Update:
         self.abort(request_id)

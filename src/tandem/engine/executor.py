@@ -1,8 +1,7 @@
 """Runs step plans on one backend. Owns the KV memory, and knows requests only as rows."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
 
 import numpy as np
 
@@ -10,21 +9,6 @@ from tandem.backends.backend import Backend, Batch, Limits, Picks, Sampled, Scor
 from tandem.messages import TokenScore
 from tandem.models import Model
 from tandem.scheduling.plan import Scoring, StepPlan, StepResult
-
-Step = TypeVar("Step")
-
-
-class Executor(Protocol[Step]):
-    """Each step is launched, then sampled, before the next is launched. Only `collect` blocks."""
-
-    steps_in_flight: int
-
-    def launch(self, plan: StepPlan) -> Step: ...
-
-    def sample(self, step: Step, masks: Mapping[int, np.ndarray]) -> None:
-        """`masks` are keyed by index into the plan's sampled entries."""
-
-    def collect(self, step: Step) -> StepResult: ...
 
 
 @dataclass(slots=True)
@@ -44,8 +28,8 @@ class ModelExecutor:
         self._program = backend.capture(lambda: model.forward(caches), model.head)
 
     def launch(self, plan: StepPlan) -> ModelStep:
-        if plan.pages:
-            self._backend.write_rows(plan.joined, plan.pages)
+        if plan.pages or plan.tokens:
+            self._backend.write_rows(plan.joined, plan.pages, plan.tokens)
         rows, starts, counts = np.array([plan.rows, plan.starts, plan.counts], np.int32)
         self._program.forward(Batch(rows, starts, counts))
 
@@ -53,6 +37,10 @@ class ModelExecutor:
         picks = np.array([last_indices, rows, starts + counts - 1])
         if len(plan.sampled) < len(plan.ids):
             picks = picks.take(plan.sampled, axis=1)
+        if plan.drafts:
+            draws = np.array([len(plan.drafts.get(entry, ())) + 1 for entry in plan.sampled])
+            picks = picks.repeat(draws, axis=1)
+            picks[::2] -= draws.cumsum().repeat(draws) - np.arange(1, draws.sum() + 1)
         prompt_scores = [self._score_prompt(plan, scoring) for scoring in plan.scorings]
         return ModelStep(plan, Picks(*picks), prompt_scores)
 
@@ -64,10 +52,14 @@ class ModelExecutor:
         assert step.sampled
         plan, sampled = step.plan, step.sampled()
         result = StepResult(sampled.token_ids[:, None].tolist())
+        first_picks: Sequence[int] = range(len(plan.sampled))
+        if plan.drafts:
+            first_picks, result.token_ids = _verify(plan, sampled.token_ids.tolist())
         if sampled.scores:
-            for pick, entry in enumerate(plan.sampled):
+            for entry, first, ids in zip(plan.sampled, first_picks, result.token_ids, strict=True):
                 if (top := plan.top_logprobs.get(entry)) is not None:
-                    result.scores[entry] = [_token_score(sampled.scores, pick, top)]
+                    picks = range(first, first + len(ids))
+                    result.scores[entry] = [_token_score(sampled.scores, p, top) for p in picks]
         for scoring, waits in zip(plan.scorings, step.prompt_scores, strict=True):
             result.prompt_scores.append(
                 [
@@ -89,6 +81,22 @@ class ModelExecutor:
             picks = Picks(positions + index_of_zero, rows, positions)
             waits.append(self._program.score(picks, scoring.top))
         return waits
+
+
+def _verify(plan: StepPlan, drawn: list[int]) -> tuple[list[int], list[list[int]]]:
+    """Each entry's first pick, and its draws up to the first that differs from its draft.
+
+    Those were all drawn after the right tokens, so they are what plain decoding would have drawn.
+    """
+    first_picks, kept, first = [], [], 0
+    for entry in plan.sampled:
+        drafts, right = plan.drafts.get(entry, ()), 0
+        while right < len(drafts) and drafts[right] == drawn[first + right]:
+            right += 1
+        first_picks.append(first)
+        kept.append(drawn[first : first + right + 1])
+        first += len(drafts) + 1
+    return first_picks, kept
 
 
 def _token_score(scores: Scores, pick: int, top: int) -> TokenScore:

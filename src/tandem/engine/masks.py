@@ -1,6 +1,6 @@
 """Which tokens a request may draw next: its grammar, its allowed ids and `min_tokens`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -16,6 +16,9 @@ class Grammar(Protocol):
 
     def advance(self, token_id: int) -> None: ...
 
+    def fork(self) -> "Grammar":
+        """A copy at the same place, to try draft tokens on."""
+
 
 class Constraint:
     def __init__(self, request: Request, grammar: Grammar | None, vocab_size: int) -> None:
@@ -23,6 +26,7 @@ class Constraint:
         self._words = -(-vocab_size // 32)
         allowed = request.allowed_token_ids
         self._allowed = None if allowed is None else self._mask_of(allowed)
+        self._stop_token_ids = request.stop_token_ids
         self._earliest_stop = request.prompt_len + request.min_tokens
         self._not_stops = ~self._mask_of(request.stop_token_ids) if request.min_tokens else None
         self._real_tokens = np.packbits(
@@ -39,15 +43,30 @@ class Constraint:
             for token_id in token_ids:
                 self.grammar.advance(token_id)
 
-    def mask(self, position: int) -> np.ndarray | None:
-        """For the token at `position`; None allows all.
+    def masks(self, position: int, drafts: Sequence[int] = ()) -> Iterator[np.ndarray | None]:
+        """For the token at `position`, then for the one after each draft. None allows all.
 
-        A weaker rule that would leave no token gives way to the stronger ones before it.
+        Ends at a draft after which nothing will be drawn: a forbidden one, or a stop.
         """
+        grammar = self.grammar
+        yield (mask := self._mask(position, grammar))
+        for offset, token_id in enumerate(drafts, 1):
+            forbidden = mask is not None and not (
+                token_id < 32 * len(mask) and int(mask[token_id // 32]) >> token_id % 32 & 1
+            )
+            if forbidden or token_id in self._stop_token_ids:
+                return
+            if grammar:
+                grammar = grammar.fork() if grammar is self.grammar else grammar
+                grammar.advance(token_id)
+            yield (mask := self._mask(position + offset, grammar))
+
+    def _mask(self, position: int, grammar: Grammar | None) -> np.ndarray | None:
+        """A weaker rule that would leave no token gives way to the stronger ones before it."""
         rules = [self._allowed, self._not_stops if position < self._earliest_stop else None]
-        if self.grammar:
+        if grammar:
             words = np.zeros(self._words, np.int32)
-            self.grammar.fill_mask(words)
+            grammar.fill_mask(words)
             rules.insert(0, words)
         mask = self._real_tokens
         for rule in rules:

@@ -4,18 +4,45 @@ import logging
 from dataclasses import replace
 
 from tandem.backends.backend import Limits
-from tandem.backends.choose import choose_device
-from tandem.checkpoints.checkpoint import open_checkpoint
+from tandem.backends.choose import Device, choose_device
+from tandem.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from tandem.engine.engine import Engine
 from tandem.engine.executor import ModelExecutor
 from tandem.errors import OptionError
 from tandem.messages import PAGE_SIZE, EngineInfo
 from tandem.models import build_model
 from tandem.options import EngineOptions
+from tandem.scheduling.pages import PagePool
 from tandem.scheduling.policies import policy_named
 from tandem.scheduling.scheduler import Scheduler
+from tandem.speculation.drafter import Drafter
+from tandem.speculation.model import ModelDrafter
+from tandem.speculation.ngram import NgramDrafter
+from tandem.speculation.speculator import Speculator
 
 log = logging.getLogger(__name__)
+
+_PICKS_FOR_DRAFTS = 128
+
+
+class _Loaded:
+    """A model's weights on a device, before the KV pool takes the memory that is left."""
+
+    def __init__(
+        self, device: Device, checkpoint: Checkpoint, most: Limits, options: EngineOptions
+    ) -> None:
+        config = checkpoint.config
+        self.vocab_size = config.vocab_size
+        self.limits = replace(
+            most,
+            context=min(most.context, config.context_length),
+            sampled_vocab=min(most.sampled_vocab, config.vocab_size),
+        )
+        self.backend = device.open(config, self.limits, options)
+        self._model = build_model(config, checkpoint.weights(), self.backend)
+
+    def executor(self, pages: int) -> ModelExecutor:
+        return ModelExecutor(self.backend, self._model, self.limits, pages)
 
 
 def start_engine(options: EngineOptions, tokenizer_size: int | None = None) -> Engine:
@@ -29,20 +56,26 @@ def start_engine(options: EngineOptions, tokenizer_size: int | None = None) -> E
             f"max_model_len is {context}, but {options.model} has a context of "
             f"{config.context_length} tokens"
         )
+    rows = options.max_num_seqs or device.kind.default_rows
     limits = Limits(
-        rows=options.max_num_seqs or device.kind.default_rows,
+        # Each draft token that a step verifies takes a pick of its own.
+        rows=max(rows, _PICKS_FOR_DRAFTS) if options.draft_model else rows,
         step_tokens=options.max_num_batched_tokens or device.kind.default_step_tokens,
         context=context,
         sampled_vocab=min(tokenizer_size or config.vocab_size, config.vocab_size),
     )
 
-    backend = device.open(config, limits, options)
-    model = build_model(config, checkpoint.weights(), backend)
-    budget = options.kv_cache_memory_bytes or backend.kv_budget()
-    pages = budget // backend.page_bytes
+    draft_checkpoint = None
+    if options.draft_model and options.draft_model != "ngram":
+        draft_checkpoint = open_checkpoint(options.draft_model, None, options.load_format)
+    target = _Loaded(device, checkpoint, limits, options)
+    draft = _Loaded(device, draft_checkpoint, limits, options) if draft_checkpoint else None
+    page_bytes = target.backend.page_bytes + (draft.backend.page_bytes if draft else 0)
+    budget = options.kv_cache_memory_bytes or target.backend.kv_budget()
+    pages = budget // page_bytes
     if pages < 1:
         raise OptionError(
-            f"no room for the KV cache: one page takes {backend.page_bytes:,} bytes and "
+            f"no room for the KV cache: one page takes {page_bytes:,} bytes and "
             f"{max(budget, 0):,} are left; raise kv_cache_memory_bytes or gpu_memory_utilization, "
             "or lower max_num_batched_tokens"
         )
@@ -53,13 +86,13 @@ def start_engine(options: EngineOptions, tokenizer_size: int | None = None) -> E
             pages * PAGE_SIZE,
             budget / 2**20,
         )
-        limits = replace(limits, context=pages * PAGE_SIZE)
+        context = pages * PAGE_SIZE
 
     scheduler = Scheduler(
         pages=pages,
-        rows=limits.rows,
+        rows=rows,
         step_tokens=limits.step_tokens,
-        context=limits.context,
+        context=context,
         policy=policy,
         prefix_caching=options.enable_prefix_caching,
     )
@@ -67,10 +100,16 @@ def start_engine(options: EngineOptions, tokenizer_size: int | None = None) -> E
         device=device.name,
         backend=device.kind.name,
         vocab_size=config.vocab_size,
-        max_model_len=limits.context,
-        max_num_seqs=limits.rows,
+        max_model_len=context,
+        max_num_seqs=rows,
         max_num_batched_tokens=limits.step_tokens,
         kv_pages=pages,
     )
-    executor = ModelExecutor(backend, model, limits, pages)
-    return Engine(scheduler, executor, info, limits.sampled_vocab)
+    speculator = None
+    if options.draft_model:
+        drafter: Drafter = NgramDrafter()
+        if draft:
+            pool = PagePool(pages, keep_released=options.enable_prefix_caching)
+            drafter = ModelDrafter(draft.executor(pages), pool, draft.limits, draft.vocab_size)
+        speculator = Speculator(drafter, limits.rows, options.draft_tokens)
+    return Engine(scheduler, target.executor(pages), info, limits.sampled_vocab, speculator)

@@ -68,7 +68,7 @@ def pack_progress(updates: list[Update], stats: EngineStats, spans: list[StepSpa
     ids, tokens, others = [], [], []
     for update in updates:
         details = update.finish_reason or update.admission or update.scores or update.prompt_scores
-        if details or len(update.token_ids) != 1:
+        if details or update.drafted or len(update.token_ids) != 1:
             others.append(update)
         else:
             ids.append(update.id)

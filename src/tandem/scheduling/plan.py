@@ -1,9 +1,12 @@
 """One step, described by integers alone, so that it can run on any device and in any process."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
 
 from tandem.messages import Sampling, TokenScore
+
+Step = TypeVar("Step")
 
 
 @dataclass(slots=True)
@@ -18,11 +21,20 @@ class Joined:
 
 @dataclass(slots=True)
 class PageRun:
-    """A row's page table holds `pages` from entry `first` on. At most one per row and step."""
+    """A row's page table holds `pages` from entry `first` on. A step's runs never overlap."""
 
     row: int
     first: int
     pages: list[int]
+
+
+@dataclass(slots=True)
+class TokenRun:
+    """A row holds `token_ids` from position `first` on. Never overlaps a `Joined` of its step."""
+
+    row: int
+    first: int
+    token_ids: Sequence[int]
 
 
 @dataclass(slots=True)
@@ -48,18 +60,34 @@ class StepPlan:
     counts: list[int] = field(default_factory=list)
     sampled: list[int] = field(default_factory=list)
     """The entries that reach their request's last token, and so draw the next."""
+    drafts: dict[int, list[int]] = field(default_factory=dict)
+    """For sampled entries that end in guessed tokens. They draw before and after each guess."""
     top_logprobs: dict[int, int] = field(default_factory=dict)
     """For the sampled entries that want scores: how many alternatives."""
     scorings: list[Scoring] = field(default_factory=list)
     joined: list[Joined] = field(default_factory=list)
     pages: list[PageRun] = field(default_factory=list)
+    tokens: list[TokenRun] = field(default_factory=list)
 
 
 @dataclass(slots=True)
 class StepResult:
     token_ids: list[list[int]]
-    """For each of the plan's sampled entries."""
+    """For each of the plan's sampled entries: the drafts that were right, and one more."""
     scores: dict[int, list[TokenScore]] = field(default_factory=dict)
     """By entry, beside its token ids."""
     prompt_scores: list[list[TokenScore]] = field(default_factory=list)
     """For each of the plan's scorings."""
+
+
+class Executor(Protocol[Step]):
+    """Each step is launched, then sampled, before the next is launched. Only `collect` blocks."""
+
+    steps_in_flight: int
+
+    def launch(self, plan: StepPlan) -> Step: ...
+
+    def sample(self, step: Step, masks: Mapping[int, Any]) -> None:
+        """`masks` are keyed by the number of the draw, counting through the sampled entries."""
+
+    def collect(self, step: Step) -> StepResult: ...

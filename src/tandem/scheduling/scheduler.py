@@ -7,12 +7,12 @@ here can therefore be handed out at once: its next user runs after its last.
 import heapq
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from tandem.messages import PAGE_SIZE, Admission, EngineStats, FinishReason, Request, Update
 from tandem.scheduling.pages import PagePool
-from tandem.scheduling.plan import Joined, PageRun, Scoring, StepPlan, StepResult
+from tandem.scheduling.plan import Joined, PageRun, Scoring, StepPlan, StepResult, TokenRun
 from tandem.scheduling.policies import Policy, Rank
 from tandem.scheduling.state import RequestState
 
@@ -93,6 +93,33 @@ class Scheduler:
         self._totals.computed_tokens += sum(plan.counts)
         return plan
 
+    def spare_tokens(self, plan: StepPlan) -> int:
+        return self._step_tokens - sum(plan.counts)
+
+    def draftable(self, plan: StepPlan) -> Iterator[tuple[int, RequestState]]:
+        """The entries that compute one token and have more than that still to draw."""
+        for entry in plan.sampled:
+            state = self._states[plan.ids[entry]]
+            if plan.counts[entry] == 1 and state.length < state.final_length:
+                yield entry, state
+
+    def add_drafts(self, plan: StepPlan, entry: int, token_ids: list[int]) -> bool:
+        """Never preempts for them. A plan with drafts must be committed before the next is made."""
+        state, row = self._states[plan.ids[entry]], plan.rows[entry]
+        missing = -(-(state.computed + len(token_ids)) // PAGE_SIZE) - len(state.pages)
+        if missing > 0:
+            if (pages := self._pool.reserve(missing)) is None:
+                return False
+            plan.pages.append(PageRun(row, len(state.pages), pages))
+            state.pages += pages
+            state.sent_pages = len(state.pages)
+        plan.tokens.append(TokenRun(row, state.computed, token_ids))
+        plan.drafts[entry] = token_ids
+        plan.counts[entry] += len(token_ids)
+        self._totals.computed_tokens += len(token_ids)
+        self._totals.draft_tokens += len(token_ids)
+        return True
+
     def commit(self, plan: StepPlan, result: StepResult) -> list[Update]:
         """Takes in a step's tokens. Those of requests that ended meanwhile are dropped."""
         for scoring, scores in zip(plan.scorings, result.prompt_scores, strict=True):
@@ -106,13 +133,16 @@ class Scheduler:
             if state is None:
                 continue
             request = state.request
-            state.tokens.extend(token_ids)
+            update = Update(request.id, token_ids, None, result.scores.get(entry))
+            if entry in plan.drafts:
+                self._accept_drafts(state, update, len(plan.drafts[entry]))
+            state.tokens.extend(update.token_ids)
             reason: FinishReason | None = None
-            if token_ids[-1] in request.stop_token_ids:
+            if state.tokens[-1] in request.stop_token_ids:
                 reason = "stop"
             elif len(state.tokens) >= state.final_length:
                 reason = "length"
-            update = Update(request.id, token_ids, reason, result.scores.get(entry))
+            update.finish_reason = reason
             if request.id in self._unannounced:
                 update = self._announce(state, update)
             if reason:
@@ -120,6 +150,17 @@ class Scheduler:
             self._totals.generated_tokens += len(update.token_ids)
             updates.append(update)
         return updates
+
+    def _accept_drafts(self, state: RequestState, update: Update, drafted: int) -> None:
+        """The keys and values of wrong drafts lie past `computed`, and will be written over."""
+        stops = (i for i, t in enumerate(update.token_ids) if t in state.request.stop_token_ids)
+        accepted = next(stops, len(update.token_ids) - 1)
+        update.token_ids = update.token_ids[: accepted + 1]
+        update.scores = update.scores and update.scores[: accepted + 1]
+        update.drafted = drafted
+        state.computed += accepted
+        state.length += accepted
+        self._totals.accepted_draft_tokens += accepted
 
     def _announce(self, state: RequestState, update: Update) -> Update:
         self._unannounced.remove(update.id)

@@ -10,12 +10,12 @@ import numpy as np
 from llguidance.gbnf_to_lark import any_to_lark
 
 from tandem.errors import RequestError
-from tandem.text.lark import json_rule, literal
+from tandem.text.lark import json_rule, one_of
 from tandem.text.tokenizer import Tokenizer, well_formed
 
 MAX_GRAMMAR_LENGTH = 1 << 20
 
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+_LIMITS = llguidance.LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
 
 
 def output_rule(constraint: Mapping[str, Any], param: str) -> str:
@@ -28,7 +28,7 @@ def output_rule(constraint: Mapping[str, Any], param: str) -> str:
         listed = isinstance(choices, list | tuple) and all(isinstance(c, str) for c in choices)
         if not listed or not choices:
             raise RequestError(f"{param}: choice must be a list of one or more strings", param)
-        return f"({' | '.join(map(literal, choices))})"
+        return one_of(choices)
     kind = "regex" if constraint["regex"] is not None else "grammar"
     if not isinstance(source := constraint[kind], str):
         raise RequestError(f"{param}: {kind} must be a string", param)
@@ -74,9 +74,14 @@ class Matcher:
         self._matcher.consume_token(token_id)
         self._check()
 
+    def fork(self) -> "Matcher":
+        return Matcher(self._matcher.deep_copy())
+
     def _check(self) -> None:
         if self._matcher.is_error():
-            problem = _one_line(self._matcher.get_error())
+            problem = _one_line(self._matcher.get_error()).removesuffix(" <non-verbose/>")
+            if problem.startswith("NoExtension"):
+                problem = "no token can continue it"
             raise RequestError(f"the grammar failed: {problem}", "structured_outputs")
 
 

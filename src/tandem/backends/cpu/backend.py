@@ -16,7 +16,7 @@ from tandem.checkpoints.types import ModelConfig
 from tandem.errors import OptionError
 from tandem.messages import Sampling
 from tandem.options import EngineOptions
-from tandem.scheduling.plan import Joined, PageRun
+from tandem.scheduling.plan import Joined, PageRun, TokenRun
 
 
 class CpuBackend(CpuOps):
@@ -65,12 +65,16 @@ class CpuBackend(CpuOps):
             raise OptionError(f"a KV cache of {size} bytes cannot be reserved") from error
         return [LayerCache(pool, layer, window) for layer, window in enumerate(config.windows)]
 
-    def write_rows(self, joined: Sequence[Joined], pages: Sequence[PageRun]) -> None:
+    def write_rows(
+        self, joined: Sequence[Joined], pages: Sequence[PageRun], tokens: Sequence[TokenRun] = ()
+    ) -> None:
         for request in joined:
             token_ids = np.array(request.token_ids, np.int32)
             self.rows.join(request.row, token_ids, request.prompt_len, _settings(request.sampling))
         for run in pages:
             self.rows.set_pages(run.row, run.first, run.pages)
+        for new in tokens:
+            self.rows.set_tokens(new.row, new.first, list(new.token_ids))
 
     def capture(
         self, forward: Callable[[], Stream], head: Callable[[Stream], Activations]

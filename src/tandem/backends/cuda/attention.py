@@ -14,6 +14,7 @@ from tandem.backends.cuda.kernels.attention import attention_kernel, merge_kerne
 from tandem.backends.cuda.launch import Launcher
 from tandem.backends.cuda.rows import Rows
 from tandem.checkpoints.types import ModelConfig
+from tandem.messages import MAX_DRAFT_TOKENS
 from tandem.options import EngineOptions
 
 _NO_ITEMS = np.zeros((0, layout.ITEM_FIELDS.value), np.int32)
@@ -92,7 +93,12 @@ class Attention:
         if tokens > len(rows):
             places = places.repeat(counts, axis=0)
             places[:, 1] += _count_within(counts)
-            wide, entries = self._wide_items(entries[counts > 1]), entries[counts == 1]
+            # A few short runs, such as drafts, are too few blocks unless they go token by token.
+            few = len(rows) * self._config.kv_heads < self._launch.gpu.processors
+            long = counts > (1 + MAX_DRAFT_TOKENS if few else 1)
+            wide = _pieces(entries[long], self._wide.rows // self._group)
+            wide[:, 5] = -(-(wide[:, 3] + wide[:, 1]) // self._wide.tile)
+            wide, entries = _longest_first(wide), _pieces(entries[~long], 1)
         narrow, merges = self._narrow_items(entries)
 
         header, offset = [tokens], layout.HEADER.value + 2 * tokens
@@ -102,16 +108,6 @@ class Attention:
         words = np.concatenate([[*header, 0], places, wide, narrow, merges], None, dtype=np.int32)
         self._launch.gpu.upload(words, self.step)
         return tokens, Mix.CHUNKS if len(wide) else Mix.SPLIT_TOKENS if len(merges) else Mix.TOKENS
-
-    def _wide_items(self, entries: np.ndarray) -> np.ndarray:
-        most = self._wide.rows // self._group
-        pieces = -(-entries[:, 1] // most)
-        items, skipped = entries.repeat(pieces, axis=0), _count_within(pieces) * most
-        items[:, 0] += skipped
-        items[:, 1] = np.minimum(items[:, 1] - skipped, most)
-        items[:, 3] += skipped
-        items[:, 5] = -(-(items[:, 3] + items[:, 1]) // self._wide.tile)
-        return _longest_first(items)
 
     def _narrow_items(self, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Splits the contexts that one block would still be reading when the others are done."""
@@ -191,6 +187,16 @@ class Attention:
             HEAD_DIM=config.head_dim,
             num_warps=self._merge_warps,
         )
+
+
+def _pieces(runs: np.ndarray, most: int) -> np.ndarray:
+    """The runs as items of at most so many tokens."""
+    pieces = -(-runs[:, 1] // most)
+    items, skipped = runs.repeat(pieces, axis=0), _count_within(pieces) * most
+    items[:, 0] += skipped
+    items[:, 1] = np.minimum(items[:, 1] - skipped, most)
+    items[:, 3] += skipped
+    return items
 
 
 def _count_within(lengths: np.ndarray) -> np.ndarray:

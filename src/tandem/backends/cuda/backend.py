@@ -15,7 +15,7 @@ from tandem.checkpoints.types import ModelConfig
 from tandem.errors import OptionError
 from tandem.messages import PAGE_SIZE
 from tandem.options import EngineOptions
-from tandem.scheduling.plan import Joined, PageRun
+from tandem.scheduling.plan import Joined, PageRun, TokenRun
 
 _GRAPH_MEMORY = 2**29
 """Left free for graphs, kernels and cuBLAS, which come after the KV pool."""
@@ -55,9 +55,11 @@ class CudaBackend(CudaOps):
             for layer, window in enumerate(config.windows)
         ]
 
-    def write_rows(self, joined: Sequence[Joined], pages: Sequence[PageRun]) -> None:
+    def write_rows(
+        self, joined: Sequence[Joined], pages: Sequence[PageRun], tokens: Sequence[TokenRun] = ()
+    ) -> None:
         torch.cuda.set_device(self.device)
-        self.rows.write(joined, pages)
+        self.rows.write(joined, pages, tokens)
 
     @explain_no_memory("the CUDA graphs", _SMALLER_POOL)
     def capture(

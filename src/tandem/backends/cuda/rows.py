@@ -11,7 +11,7 @@ from tandem.backends.cuda import layout
 from tandem.backends.cuda.kernels.copies import scatter_kernel
 from tandem.backends.cuda.launch import Launcher
 from tandem.backends.sampling import noise_key
-from tandem.scheduling.plan import Joined, PageRun
+from tandem.scheduling.plan import Joined, PageRun, TokenRun
 
 _BLOCK = 1024
 
@@ -25,17 +25,23 @@ class Rows:
         device = launch.gpu.device
         self.data = torch.zeros(limits.rows, self.stride, dtype=torch.int32, device=device)
 
-    def write(self, joined: Sequence[Joined], pages: Sequence[PageRun]) -> None:
+    def write(
+        self, joined: Sequence[Joined], pages: Sequence[PageRun], tokens: Sequence[TokenRun] = ()
+    ) -> None:
         """All of a step's changes in one copy and one kernel."""
         starts = [run.row * self.stride + layout.ROW_PAGES.value + run.first for run in pages]
         runs: list[Sequence[int] | np.ndarray] = [run.pages for run in pages]
         for join in joined:
             starts += [join.row * self.stride, join.row * self.stride + self.tokens_at]
             runs += [self._settings(join), join.token_ids]
+        starts += [run.row * self.stride + self.tokens_at + run.first for run in tokens]
+        runs += [run.token_ids for run in tokens]
         lengths = np.array([len(run) for run in runs])
         count = int(lengths.sum())
         places = np.arange(count) + np.repeat(starts - (lengths.cumsum() - lengths), lengths)
-        patch = self._launch.gpu.upload(np.concatenate([places, *runs], dtype=np.int64))
+        patch = self._launch.gpu.upload(
+            np.concatenate([places, *runs], dtype=np.int64, casting="unsafe")
+        )
         grid = (triton.cdiv(count, _BLOCK),)
         self._launch(scatter_kernel, grid, self.data, patch, count, BLOCK=_BLOCK, first=True)
 

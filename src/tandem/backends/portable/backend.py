@@ -14,7 +14,7 @@ from tandem.checkpoints.types import ModelConfig
 from tandem.errors import OptionError
 from tandem.messages import PAGE_SIZE
 from tandem.options import EngineOptions
-from tandem.scheduling.plan import Joined, PageRun
+from tandem.scheduling.plan import Joined, PageRun, TokenRun
 
 _DTYPES = {
     "float32": torch.float32,
@@ -66,11 +66,15 @@ class PortableBackend(PortableOps):
             caches.append(LayerCache(keys, values, window))
         return caches
 
-    def write_rows(self, joined: Sequence[Joined], pages: Sequence[PageRun]) -> None:
+    def write_rows(
+        self, joined: Sequence[Joined], pages: Sequence[PageRun], tokens: Sequence[TokenRun] = ()
+    ) -> None:
         for request in joined:
             self.rows[request.row].take_over(request)
         for run in pages:
             self.rows[run.row].pages[run.first : run.first + len(run.pages)] = run.pages
+        for new in tokens:
+            self.rows[new.row].token_ids[new.first : new.first + len(new.token_ids)] = new.token_ids
 
     def capture(
         self, forward: Callable[[], Stream], head: Callable[[Stream], torch.Tensor]

@@ -1,0 +1,30 @@
+"""What a drafter does. Its guesses decide only the speed: the target draws every token itself."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from tandem.scheduling.state import RequestState
+
+
+class Offer(NamedTuple):
+    most: int
+    kind: int = 0
+    """Offers of one kind are about as likely to be right, so acceptance is measured by kind."""
+    lag: int = 1
+    """Tokens that the drafter must read before it can draft."""
+
+
+class Drafter(Protocol):
+    def offer(self, state: RequestState) -> Offer | None:
+        """What it could draft after `state.tokens`, said cheaply."""
+
+    def step_seconds(self, tokens: int) -> float:
+        """The cost of reading `tokens` in all, and drafting one more for each request."""
+
+    def propose(self, wanted: Sequence[tuple[RequestState, int]]) -> list[list[int]]:
+        """Up to so many tokens for each request."""
+
+    def accept(self, state: RequestState, count: int) -> None:
+        """The first `count` tokens of the last proposal were right."""
+
+    def forget(self, request_id: int) -> None: ...

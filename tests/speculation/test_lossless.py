@@ -1,0 +1,207 @@
+"""Drafts never change an answer: on a fake executor in random mixes, then on every backend."""
+
+import random
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tandem.backends.backend import Limits
+from tandem.engine import executor
+from tandem.engine.startup import start_engine
+from tandem.messages import PAGE_SIZE, Request, Sampling
+from tandem.options import EngineOptions
+from tandem.scheduling.pages import PagePool
+from tandem.speculation.model import ModelDrafter
+from tandem.speculation.ngram import NgramDrafter
+from tandem.speculation.speculator import Speculator
+from tests.engine import fake_executor
+from tests.engine.fake_executor import FakeExecutor, drain, expected_tokens, fake_engine, tokens_of
+from tests.scheduling.test_scheduler import random_request
+from tests.support.driver import Driver
+from tests.support.oracle import random_tokens
+from tests.support.tiny import VOCAB
+
+
+def often_right(digest, seed, mask):
+    return fake_executor.draw(digest + (digest % 4 == 0), seed)
+
+
+@pytest.mark.parametrize("kind", ["model", "ngram"])
+def test_random_mixes_on_a_tiny_pool(kind):
+    totals = Counter()
+    for seed in range(80):
+        rng = random.Random(seed)
+        pages, rows, step_tokens = rng.randint(3, 10), rng.randint(1, 5), rng.choice([2, 16, 200])
+        context, pool = pages * PAGE_SIZE, PagePool(pages)
+        drafter = NgramDrafter()
+        if kind == "model":
+            reach = rng.choice([context, 40])
+            limits = Limits(rows=rows, step_tokens=step_tokens, context=reach, sampled_vocab=40)
+            drafter = ModelDrafter(FakeExecutor(1, step_tokens, often_right), pool, limits, 40)
+        speculator = Speculator(drafter, 32, rng.choice([None, 1, 3, 16]))
+        engine, _ = fake_engine(
+            pages, rows, step_tokens, in_flight=rng.choice([1, 2]), speculator=speculator
+        )
+        requests, aborted, updates = [], set(), []
+        for _ in range(60):
+            if rng.random() < 0.15:
+                requests.append(random_request(rng, len(requests), context))
+                engine.add(requests[-1])
+            if requests and rng.random() < 0.04:
+                aborted.add(victim := rng.randrange(len(requests)))
+                engine.abort(victim)
+            updates += engine.step()
+        updates += drain(engine)
+
+        for sent in requests:
+            tokens, expected = tokens_of(updates, sent.id), expected_tokens(sent, context)
+            assert tokens == (expected[: len(tokens)] if sent.id in aborted else expected)
+        stats = engine.stats()
+        assert stats.pages_in_use == pool.in_use == 0
+        assert sum(update.drafted for update in updates) == stats.draft_tokens
+        totals += Counter(
+            drafted=stats.draft_tokens,
+            accepted=stats.accepted_draft_tokens,
+            preempted=stats.preemptions,
+        )
+    assert totals["drafted"] > totals["accepted"] > 0 and totals["preempted"] > 0
+
+
+class NoTripleParity:
+    """A grammar with a memory: three even or three odd ids never follow each other."""
+
+    def __init__(self, last=()):
+        self.last = last
+
+    def fill_mask(self, words):
+        patterns = {(0, 0): -0x55555556, (1, 1): 0x55555555}
+        words[:] = patterns.get(self.last, -1)
+
+    def advance(self, token_id):
+        assert self.last != (token_id % 2,) * 2
+        self.last = (*self.last, token_id % 2)[-2:]
+
+    def fork(self):
+        return NoTripleParity(self.last)
+
+
+@pytest.fixture(scope="module")
+def target_and_draft(tiny_model, tmp_path_factory):
+    """The draft is the target with some noise, a shorter context and less vocabulary padding."""
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny_model("llama"))
+    model.resize_token_embeddings(VOCAB - 8)
+    model.config.max_position_embeddings = 128
+    generator = torch.Generator().manual_seed(0)
+    head = model.lm_head.weight.data
+    head += 0.3 * head.std() * torch.randn(head.shape, generator=generator)
+    model.save_pretrained(folder := tmp_path_factory.mktemp("draft"))
+    return str(tiny_model("llama")), str(folder)
+
+
+def start(model, device, **options):
+    exact = {} if device == "portable" else {"deterministic": True}
+    options = {"max_num_seqs": 8, "max_num_batched_tokens": 48, "threads": 1, **exact, **options}
+    options.setdefault("kv_cache_memory_bytes", 2**22)
+    return start_engine(EngineOptions(model=model, device=device, **options), VOCAB - 10)
+
+
+def feature_mix(engine):
+    prompt = [*random_tokens(20, 900)] * 3
+    variants = [
+        {},
+        {"logprobs": 2, "prompt_logprobs": 0},
+        {"sampling": Sampling(temperature=0.8, top_p=0.9, seed=7), "logprobs": 0},
+        {"sampling": Sampling(temperature=0.8, top_p=0.9, seed=7, choice=1)},
+        {"sampling": Sampling(repetition_penalty=0.5, frequency_penalty=0.3, logit_bias={995: 9})},
+        {"stop_token_ids": frozenset(range(0, 900, 9)), "min_tokens": 15},
+        {"allowed_token_ids": [5, 6, 7]},
+        {"grammar": "parity"},
+        {"token_ids": [*prompt[:-1], VOCAB - 1]},
+        *({"max_tokens": count} for count in range(1, 9)),
+    ]
+    plain = Request(id=0, token_ids=prompt, prompt_len=len(prompt), max_tokens=80)
+    for number, fields in enumerate(variants):
+        request = replace(plain, id=number, **fields)
+        engine.add(request, NoTripleParity() if request.grammar else None)
+    updates = drain(engine)
+    own = [[update for update in updates if update.id == n] for n in range(len(variants))]
+    return [
+        (
+            [token for update in one for token in update.token_ids],
+            [score for update in one for score in update.scores or ()],
+            one[0].prompt_scores,
+            one[-1].finish_reason,
+        )
+        for one in own
+    ]
+
+
+@pytest.mark.parametrize(("kind", "draft_tokens"), [("model", 4), ("model", None), ("ngram", 4)])
+def test_every_feature_gives_the_plain_answer(device, target_and_draft, kind, draft_tokens):
+    target, draft = target_and_draft
+    expected = feature_mix(start(target, device))
+    page_bytes = 2 * 2 * 4 * PAGE_SIZE * 32 * (4 if device == "portable" else 2)
+    engine = start(
+        target,
+        device,
+        draft_model=draft if kind == "model" else kind,
+        draft_tokens=draft_tokens,
+        kv_cache_memory_bytes=24 * page_bytes * (2 if kind == "model" else 1),
+    )
+    found = feature_mix(engine)
+    if device == "portable":  # Its logits differ in the last bits from one batch to another.
+        found, expected = ([(one[0], one[3]) for one in run] for run in (found, expected))
+    assert found == expected
+    stats = engine.stats()
+    assert stats.preemptions > 0 and stats.prefix_hit_tokens > 0 and stats.pages_in_use == 0
+    assert not draft_tokens or stats.draft_tokens > stats.accepted_draft_tokens > 0
+
+
+def distance_from_the_targets_distribution(device, target, draft):
+    """Chi-square of the second token, which is the first that a draft can decide."""
+    prompt, allowed, samples = [*random_tokens(9, 900)], [5, 6, 7, 8], 600
+    driver = Driver(target, device)
+    bias = dict.fromkeys(allowed, 50.0)
+
+    def chances(tokens):
+        driver.free_all_pages()
+        weights = np.exp(driver.sequence_logits(tokens)[-1, allowed].astype(np.float64) / 0.5)
+        return weights / weights.sum()
+
+    firsts = chances(prompt)
+    expected = (
+        sum(p * chances([*prompt, t]) for p, t in zip(firsts, allowed, strict=True)) * samples
+    )
+    engine = start(target, device, draft_model=draft, draft_tokens=1, max_num_batched_tokens=128)
+    for seed in range(samples):
+        sampling = Sampling(temperature=0.5, seed=seed, logit_bias=bias)
+        engine.add(
+            Request(id=seed, token_ids=prompt, prompt_len=9, max_tokens=3, sampling=sampling)
+        )
+    updates = drain(engine)
+    counts = Counter(tokens_of(updates, seed)[1] for seed in range(samples))
+    assert engine.stats().draft_tokens > 0.9 * samples
+    return sum((counts[t] - e) ** 2 / e for t, e in zip(allowed, expected, strict=True))
+
+
+def test_samples_follow_the_target_unless_verification_is_broken(device, tiny_model, monkeypatch):
+    if device == "portable":
+        pytest.skip("verification is the same code on every backend, and this one is slow")
+    target, unlike_draft = str(tiny_model("llama")), str(tiny_model("llama-biases-f32"))
+    once_in_a_thousand = 16.3  # for three degrees of freedom
+    assert distance_from_the_targets_distribution(device, target, unlike_draft) < once_in_a_thousand
+
+    def trust_every_draft(plan, drawn, verify=executor._verify):
+        first_picks, _ = verify(plan, drawn)
+        for entry, first in zip(plan.sampled, first_picks, strict=True):
+            drafts = plan.drafts.get(entry, [])
+            drawn[first : first + len(drafts)] = drafts
+        return verify(plan, drawn)
+
+    monkeypatch.setattr(executor, "_verify", trust_every_draft)
+    assert distance_from_the_targets_distribution(device, target, unlike_draft) > once_in_a_thousand
