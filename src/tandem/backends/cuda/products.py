@@ -56,12 +56,17 @@ class Products:
         return matrix
 
     def run(self, x: torch.Tensor, rows: int, matrix: Matrix, ending: Ending) -> None:
-        if ending.width:
-            self.run(x, rows, matrix, store_in(self._scratch_for(matrix)))
-            self._launch_tiles(None, rows, matrix, replace(_ENDING_TILE, n=ending.width), ending)
-            return
         outputs, inputs = matrix.values.shape
         shape = Shape(ending.name, outputs, inputs, fp8=matrix.scales is not None)
+        if ending.width:
+            self._multiply(x, rows, matrix, shape, store_in(self._scratch_for(matrix)))
+            self._launch_tiles(None, rows, matrix, replace(_ENDING_TILE, n=ending.width), ending)
+        else:
+            self._multiply(x, rows, matrix, shape, ending)
+
+    def _multiply(
+        self, x: torch.Tensor, rows: int, matrix: Matrix, shape: Shape, ending: Ending
+    ) -> None:
         choice = self.tiles.choose(shape, rows)
         if self._own_kernels_only and shape.fp8 and not choice.tile.by_warp_group:
             # Widened bytes reach the two kinds of tensor-core instruction in different orders.

@@ -123,7 +123,7 @@ def _runs(
     backend: CudaBackend, program: CudaProgram, limits: Limits, rows: int, mix: Mix
 ) -> Iterator[tuple[Shape, Callable[[], None]]]:
     for shape in backend.products.tiles.in_use:
-        if (shape.ending, shape.outputs) != ("store", limits.sampled_vocab):
+        if shape.ending != "store":
             yield shape, partial(program.run_layers, rows, mix)
         elif rows <= limits.rows:
             yield shape, partial(program.run_head, rows)
