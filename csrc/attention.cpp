@@ -49,7 +49,7 @@ void KvCache::check(const AttentionLayer& layer) const {
 }
 
 void KvCache::prepare(const Step& step, int window) {
-  const int group = heads_ / kv_heads_, tokens = std::clamp(kMaxQueries / group, 1, 48);
+  const int group = heads_ / kv_heads_, tokens = std::max(kMaxQueries / group, 1);
   for (const Run& run : step.runs) {
     const int end = ceil_div(run.start + run.count, kPage);
     in_range("a page table's length", run.row->pages.size(), end, kMaxExtent);

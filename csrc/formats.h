@@ -12,7 +12,7 @@
 //              have, stored apart, two float16 [32] factors for every 8 blocks
 //
 // A matrix's pieces are dealt in turn to four regions of memory. A core then reads four streams at
-// once, for which the hardware prefetches half as fast again as for one.
+// once, for which the hardware prefetches up to half as fast again as for one.
 //
 // Four consecutive inputs are a quad. At 8 bits, plane i holds quad i. Below that, plane i < 4 has
 // the low four bits of quad 2i and, above them, of quad 2i + 1. The remaining planes hold the fifth

@@ -1,7 +1,6 @@
-// Each thread starts on its own run of consecutive tasks, which keeps its reads sequential, and
-// then takes from the far end of the others'. A job ends when its tasks are done, not when every
-// thread has reported, so a thread that has lost its core holds up nothing but a task that it has
-// begun.
+// Each thread starts on its own run of consecutive tasks, which keeps its reads sequential, then
+// takes from the far end of the others'. A job ends when its tasks are done, not when every thread
+// has reported, so a thread that has lost its core holds up only a task that it has begun.
 #include "pool.h"
 
 #include <pthread.h>
@@ -131,7 +130,7 @@ class Pool {
         work(self);
         const int crowding = watch.crowding();
         if (crowding == 1) leave_core();
-        if (crowding > 1) sleep([&] { rest(self, 1ms * (2 << 2 * (crowding - 1))); });
+        if (crowding > 1) sleep([&] { rest(self, 1ms * (1 << (2 * crowding - 1))); });  // to 0.5 s
       } else {
         // Having been woken, spin again even if the tasks have gone: more are about to come.
         bool slept = false;

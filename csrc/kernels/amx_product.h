@@ -93,8 +93,9 @@ void amx_quantized_product(const Panel panel, const Inputs x, int first, int end
   Ints quads[2][kPanelVectors][kQuads], products[kTileBatch][kPanelVectors];
   auto unpack = [&](int block) INLINED {
     const WeightBlock<T> weights(panel, block);
-    UNROLLED for (int i = 0; i < kPanelVectors * kQuads; i++)
-        quads[block % 2][i / kQuads][i % kQuads] = weights.quad(i % kQuads, i / kQuads * kLanes);
+    UNROLLED
+    for (int i = 0; i < kPanelVectors * kQuads; i++)
+      quads[block % 2][i / kQuads][i % kQuads] = weights.quad(i % kQuads, i / kQuads * kLanes);
   };
   const int blocks = panel.depth / kBlock;
   shape_tiles(16, kBlock);
@@ -119,9 +120,11 @@ void amx_quantized_product(const Panel panel, const Inputs x, int first, int end
         _tile_dpbsud(1, 4, 7);
       }
       for (int r = row; block > 0 && r < min(row + 16, end); r++) {
-        UNROLLED for (int v = 0; v < kPanelVectors; v++) add_scaled<T, 1, 1>(
-            halves[v], x.blocks + size_t(block - 1) * x.rows + r, v * kLanes, sums + r * kPanel,
-            [&](int, Ints* out) INLINED { *out = products[r - first][v]; });
+        UNROLLED
+        for (int v = 0; v < kPanelVectors; v++)
+          add_scaled<T, 1, 1>(halves[v], x.blocks + size_t(block - 1) * x.rows + r, v * kLanes,
+                              sums + r * kPanel,
+                              [&](int, Ints* out) INLINED { *out = products[r - first][v]; });
       }
       if (block < blocks) {
         expose(products);

@@ -46,76 +46,98 @@ TANDEM_INLINE void soften(float* scores, int begin, int first, int last, int end
   summary[1] = sum_lanes(sum);
 }
 
-void attend(const Span& span, float* partials) {
-  constexpr int kStride = kSpan + kPanel + 16;
-  alignas(64) float scores[kMaxQueries * kStride];
+struct SpanAttention {
+  static constexpr int kStride = kSpan + kPanel + 16;
+
+  const Span& span;
+  float* const scores;  // [queries][kStride]
+  float* const partials;
   const int dim = span.head_dim, queries = span.tokens * span.heads, keys = key_halves(dim);
   const int stride = partial_floats(dim), offset = span.position - span.start;
   // The slots that any of the queries sees, and their pages.
   const int first = max(offset - span.window + 1, 0), last = min(offset + span.tokens, kSpan);
   const int first_page = first / kPage, end_page = ceil_div(last, kPage);
+  int fetched = 0;  // lines of each stream of the next span
 
-  // While one span is computed the next is fetched, as four streams. The first must be waited for.
-  if (span.is_first) {
+  TANDEM_INLINE void fetch_own_pages() {
     for (int page = first_page; page < end_page; page += kStreams) {
       for (int line = 0; line < dim; line++) {
-        UNROLLED for (int i = 0; i < kStreams; i++)
-            prefetch(span.pages[min(page + i, end_page - 1)], line * kCacheLine);
+        UNROLLED
+        for (int i = 0; i < kStreams; i++)
+          prefetch(span.pages[min(page + i, end_page - 1)], line * kCacheLine);
       }
     }
   }
 
-  int fetched = 0;  // lines of each stream, which is two pages
-  auto fetch_some = [&]() INLINED {
+  // While one span is computed the next is fetched, as four streams of two pages each.
+  TANDEM_INLINE void fetch_some() {
     const int second = fetched >= keys / 16, line = fetched - second * keys / 16;
-    UNROLLED for (int i = 0; i < 4 * kStreams; i++)
-        prefetch(span.upcoming[i % kStreams * 2 + second], (line + i / kStreams) * kCacheLine);
+    UNROLLED
+    for (int i = 0; i < 4 * kStreams; i++)
+      prefetch(span.upcoming[i % kStreams * 2 + second], (line + i / kStreams) * kCacheLine);
     fetched += 4;
-  };
-
-  for (int page = first_page; page < end_page; page += 2) {
-    const uint16_t* pair[] = {span.pages[page], span.pages[min(page + 1, end_page - 1)]};
-    for_tiles(queries, [&]<int Rows, int Width>(int row, int slot) INLINED {
-      const uint16_t* columns[Width];
-      UNROLLED for (int v = 0; v < Width; v++) columns[v] =
-          pair[(slot + v * kLanes) / kPage] + (slot + v * kLanes) % kPage;
-      Tile<Rows, Width> tile{};
-      for (int run = 0; run < dim; run += 16) {
-        if (row == 0 && slot == 0) fetch_some();
-        for (size_t d = run, end = min(run + 16, dim); d < end; d++)
-          tile.add(span.queries + row * dim + d, dim,
-                   [&](int v) INLINED { return load_halves(columns[v] + d * kPage); });
-      }
-      tile.write(scores + row * kStride + page * kPage + slot, kStride);
-    });
   }
 
-  for (int token = 0, row = 0; token < span.tokens; token++) {
-    for (int head = 0; head < span.heads; head++, row++)
-      soften(scores + row * kStride, first_page * kPage, offset + token - span.window + 1,
-             offset + token + 1, end_page * kPage, partials + (row + 1) * stride - 16);
+  TANDEM_INLINE void score_keys() {
+    for (int page = first_page; page < end_page; page += 2) {
+      const uint16_t* pair[] = {span.pages[page], span.pages[min(page + 1, end_page - 1)]};
+      for_tiles(queries, [&]<int Rows, int Width>(int row, int slot) INLINED {
+        const uint16_t* columns[Width];
+        UNROLLED
+        for (int v = 0; v < Width; v++)
+          columns[v] = pair[(slot + v * kLanes) / kPage] + (slot + v * kLanes) % kPage;
+        Tile<Rows, Width> tile{};
+        for (int run = 0; run < dim; run += 16) {
+          if (row == 0 && slot == 0) fetch_some();
+          for (size_t d = run, end = min(run + 16, dim); d < end; d++)
+            tile.add(span.queries + row * dim + d, dim,
+                     [&](int v) INLINED { return load_halves(columns[v] + d * kPage); });
+        }
+        tile.write(scores + row * kStride + page * kPage + slot, kStride);
+      });
+    }
   }
 
-  for (int base = 0; base < dim; base += kPanel) {
-    for_tiles(queries, [&]<int Rows, int Width>(int row, int output) INLINED {
-      int columns[Width];
-      UNROLLED for (int v = 0; v < Width; v++) {
-        // Vectors past the head's end repeat its last one, into padding.
-        const int d = min(base + output + v * kLanes, round_up(dim, kLanes) - kLanes);
-        columns[v] = d / 16 * 16 * kPage + d % 16;
-      }
-      Tile<Rows, Width> tile{};
-      for (int page = first_page; page < end_page; page++) {
-        const uint16_t* values = span.pages[page] + keys;
-        if (row == 0 && output == 0) fetch_some();
-        const size_t end = min(last - page * kPage, kPage);
-        for (size_t slot = max(first - page * kPage, 0); slot < end; slot++)
-          tile.add(scores + row * kStride + page * kPage + slot, kStride,
-                   [&](int v) INLINED { return load_halves(values + columns[v] + slot * 16); });
-      }
-      tile.write(partials + row * stride + base + output, stride);
-    });
+  TANDEM_INLINE void soften_scores() {
+    for (int token = 0, row = 0; token < span.tokens; token++) {
+      for (int head = 0; head < span.heads; head++, row++)
+        soften(scores + row * kStride, first_page * kPage, offset + token - span.window + 1,
+               offset + token + 1, end_page * kPage, partials + (row + 1) * stride - 16);
+    }
   }
+
+  TANDEM_INLINE void weigh_values() {
+    for (int base = 0; base < dim; base += kPanel) {
+      for_tiles(queries, [&]<int Rows, int Width>(int row, int output) INLINED {
+        int columns[Width];
+        UNROLLED
+        for (int v = 0; v < Width; v++) {
+          // Vectors past the head's end repeat its last one, into padding.
+          const int d = min(base + output + v * kLanes, round_up(dim, kLanes) - kLanes);
+          columns[v] = d / 16 * 16 * kPage + d % 16;
+        }
+        Tile<Rows, Width> tile{};
+        for (int page = first_page; page < end_page; page++) {
+          const uint16_t* values = span.pages[page] + keys;
+          if (row == 0 && output == 0) fetch_some();
+          const size_t end = min(last - page * kPage, kPage);
+          for (size_t slot = max(first - page * kPage, 0); slot < end; slot++)
+            tile.add(scores + row * kStride + page * kPage + slot, kStride,
+                     [&](int v) INLINED { return load_halves(values + columns[v] + slot * 16); });
+        }
+        tile.write(partials + row * stride + base + output, stride);
+      });
+    }
+  }
+};
+
+void attend(const Span& span, float* partials) {
+  alignas(64) float scores[kMaxQueries * SpanAttention::kStride];
+  SpanAttention attention{span, scores, partials};
+  if (span.is_first) attention.fetch_own_pages();
+  attention.score_keys();
+  attention.soften_scores();
+  attention.weigh_values();
 }
 
 void merge(float* totals, const float* partials, int queries, int head_dim) {

@@ -30,7 +30,7 @@ TANDEM_INLINE Floats load_weights(const uint8_t* pair, int output) {
 }
 
 template <Type T>
-constexpr int kPairBytes = 2 * kPanel* format_of(T).bits / 8;
+constexpr int kPairBytes = format_of(T).bits / 8 * 2 * kPanel;
 template <Type T>
 constexpr int kOutputBytes = T == Type::F16 ? 2 : 4;
 
@@ -43,10 +43,12 @@ void to_slices(const float* x, int count, float* out, int row, int rows) {
     store(out + (size_t(i / kSlice) * rows + row) * kSlice + i % kSlice, load(x + i));
 }
 
-// For few rows: each tile widens the weights for itself.
+// For few rows: each tile widens the weights for itself. `gap` separates the slice's streams.
 template <Type T>
 void narrow_slice(const uint8_t* slice, size_t gap, int depth, const float* x, int rows,
                   float* sums) {
+  // `ahead` is the offset in each stream that is fetched next. A tile advances it by its share of
+  // the arithmetic, and follows it from the pair that it is reading by `lead`.
   const bool one_pass = rows <= kTileRows && tile_width(rows) == kPanelVectors;
   size_t ahead = one_pass ? 512 : depth / 2 * kPairBytes<T> / kStreams;
   const int share = 256 * kPairBytes<T> / (rows * kPanelVectors) + 1;
@@ -58,14 +60,17 @@ void narrow_slice(const uint8_t* slice, size_t gap, int depth, const float* x, i
     Tile<Rows, Width> tile;
     tile.read(sums + row * kPanel + output, kPanel);
     for (size_t left = depth / 2; left > 0; left--, inputs += 2) {
-      UNROLLED for (int i = 0; i < kPairBytes<T> * Width / kPanelVectors; i += kCacheLine)
-          prefetch(pair, lead + i);
+      UNROLLED
+      for (int i = 0; i < kPairBytes<T> * Width / kPanelVectors; i += kCacheLine)
+        prefetch(pair, lead + i);
       tile.add(inputs, kSlice, [&](int v) INLINED { return load_weights<T, 0>(pair, v * kLanes); });
       tile.add(inputs + 1, kSlice,
                [&](int v) INLINED { return load_weights<T, 1>(pair, v * kLanes); });
       pair += gap;
-      if (left % kStreams == 1)
-        pair -= kStreams * gap - kPairBytes<T>, lead += pace - kPairBytes<T>;
+      if (left % kStreams == 1) {  // back to the first stream
+        pair -= kStreams * gap - kPairBytes<T>;
+        lead += pace - kPairBytes<T>;
+      }
     }
     tile.write(sums + row * kPanel + output, kPanel);
     ahead += depth / 2 / kStreams * pace;
@@ -79,8 +84,9 @@ void widened_strip(const Floats (*weights)[2], int depth, const float* x, int ro
   int fetched = 0;
   for_heights(rows, [&]<int Rows>(int row) INLINED {
     for (; fetched < (row + Rows) * per_row; fetched += kCacheLine) {
-      UNROLLED for (int stream = 0; stream < kStreams; stream++)
-          prefetch(nullptr, upcoming + stream * gap + fetched);
+      UNROLLED
+      for (int stream = 0; stream < kStreams; stream++)
+        prefetch(nullptr, upcoming + stream * gap + fetched);
     }
     const float* inputs = x + row * kSlice;
     Tile<Rows, 2> tile;
@@ -104,7 +110,8 @@ void widened_slice(const uint8_t* slice, size_t gap, int depth, const float* x, 
   for (int strip = 0; strip < kStrips; strip++) {
     for (size_t i = 0; i < size_t(depth) / 2; i++) {
       const uint8_t* pair = slice + i % kStreams * gap + i / kStreams * kPairBytes<T>;
-      UNROLLED for (int v = 0; v < 2; v++) {
+      UNROLLED
+      for (int v = 0; v < 2; v++) {
         weights[2 * i][v] = load_weights<T, 0>(pair, (2 * strip + v) * kLanes);
         weights[2 * i + 1][v] = load_weights<T, 1>(pair, (2 * strip + v) * kLanes);
       }

@@ -61,9 +61,11 @@ struct UnpackedBlock {
   Floats scales[2], minima[2];
 
   TANDEM_INLINE UnpackedBlock(const WeightBlock<T>& block, int output) {
-    UNROLLED for (int q = 0; q < kQuads; q++) quads[q] = block.quad(q, output);
-    UNROLLED for (int g = 0; g < block.kGroups; g++) scales[g] = block.scale(g, output),
-                                                     minima[g] = block.minimum(g, output);
+    UNROLLED
+    for (int q = 0; q < kQuads; q++) quads[q] = block.quad(q, output);
+    UNROLLED
+    for (int g = 0; g < block.kGroups; g++)
+      scales[g] = block.scale(g, output), minima[g] = block.minimum(g, output);
   }
 
   TANDEM_INLINE Floats scale(int group, int) const { return scales[group]; }
@@ -79,10 +81,12 @@ TANDEM_INLINE void add_scaled(const Weights& weights, const InputBlock* x, int o
   Floats totals[Rows * Width];
   // Each step is taken for the whole tile before the next, so that their latencies overlap.
   auto each = [&](auto step) INLINED {
-    UNROLLED for (int i = 0; i < Rows * Width; i++)
-        step(totals[i], i / Width, output + i % Width * kLanes, i);
+    UNROLLED
+    for (int i = 0; i < Rows * Width; i++)
+      step(totals[i], i / Width, output + i % Width * kLanes, i);
   };
-  UNROLLED for (int g = 0; g < Block::kGroups; g++) {
+  UNROLLED
+  for (int g = 0; g < Block::kGroups; g++) {
     Ints integers[Rows * Width];
     products(g, integers);
     each([&](Floats& total, int, int at, int i) INLINED {
@@ -106,14 +110,18 @@ TANDEM_INLINE void add_block(const Weights& weights, const InputBlock* x, int ou
   constexpr int kBits = WeightBlock<T>::kBits, kGroupQuads = kQuads / WeightBlock<T>::kGroups;
   add_scaled<T, Rows, Width>(weights, x, output, sums, [&](int group, Ints* integers) INLINED {
     Ints running[Rows * Width];
-    UNROLLED for (int done = 0; done < kGroupQuads; done++) {
+    UNROLLED
+    for (int done = 0; done < kGroupQuads; done++) {
       const int q = group * kGroupQuads + done;
-      UNROLLED for (int i = 0; i < Rows * Width; i++) running[i] =
-          dot<kBits>(done % dot_run(kBits) ? running[i] : Ints{},
-                     weights.quad(q, output + i % Width * kLanes), x[i / Width].values, q);
+      UNROLLED
+      for (int i = 0; i < Rows * Width; i++)
+        running[i] =
+            dot<kBits>(done % dot_run(kBits) ? running[i] : Ints{},
+                       weights.quad(q, output + i % Width * kLanes), x[i / Width].values, q);
       if ((done + 1) % dot_run(kBits) && done + 1 < kGroupQuads) continue;
-      UNROLLED for (int i = 0; i < Rows * Width; i++) integers[i] =
-          done < dot_run(kBits) ? widen(running[i]) : integers[i] + widen(running[i]);
+      UNROLLED
+      for (int i = 0; i < Rows * Width; i++)
+        integers[i] = done < dot_run(kBits) ? widen(running[i]) : integers[i] + widen(running[i]);
     }
   });
 }
@@ -124,9 +132,11 @@ template <Type T>
 TANDEM_INLINE void prefetch_after(const Panel& panel, int block) {
   constexpr int kShare = format_of(T).block_bytes() / kStreams, kLead = 384;
   const size_t ahead = (panel.first_piece + block) * kShare + kLead;
-  UNROLLED for (int i = 0; i < kShare; i += kCacheLine) {
-    UNROLLED for (int stream = 0; stream < kStreams; stream++)
-        prefetch(panel.streams, stream * panel.stream_bytes + ahead + i);
+  UNROLLED
+  for (int i = 0; i < kShare; i += kCacheLine) {
+    UNROLLED
+    for (int stream = 0; stream < kStreams; stream++)
+      prefetch(panel.streams, stream * panel.stream_bytes + ahead + i);
   }
   if constexpr (format_of(T).has_factors()) prefetch(panel.factors, (block + 16) * 16);
 }
@@ -182,10 +192,12 @@ void to_blocks(const float* x, int count, InputBlock* blocks, size_t block_strid
   for (int first = 0; first < count; first += kBlock, x += kBlock) {
     InputBlock& block = blocks[first / kBlock * block_stride];
     Floats magnitudes{}, sums[2]{};
-    UNROLLED for (int v = 0; v < kVectors; v++) magnitudes =
-        max(magnitudes, dot_extent(Floats(load<Ints>(x + v * kLanes) & 0x7FFFFFFF)));
+    UNROLLED
+    for (int v = 0; v < kVectors; v++)
+      magnitudes = max(magnitudes, dot_extent(Floats(load<Ints>(x + v * kLanes) & 0x7FFFFFFF)));
     const float largest = max_lanes(magnitudes), inverse = largest > 1e-30f ? 127 / largest : 0;
-    UNROLLED for (int v = 0; v < kVectors; v++) {
+    UNROLLED
+    for (int v = 0; v < kVectors; v++) {
       Floats shifted = multiply_add(load(x + v * kLanes), repeat(inverse), repeat(kRounder));
       store_bytes(block.values + v * kLanes, Ints(shifted) << 16 >> 16);
       sums[2 * v / kVectors] += shifted - kRounder;

@@ -11,14 +11,18 @@ struct Tile {
   Floats sums[Rows][Width];
 
   TANDEM_INLINE void read(const float* p, size_t stride) {
-    UNROLLED for (int r = 0; r < Rows; r++) {
-      UNROLLED for (int v = 0; v < Width; v++) sums[r][v] = load(p + r * stride + v * kLanes);
+    UNROLLED
+    for (int r = 0; r < Rows; r++) {
+      UNROLLED
+      for (int v = 0; v < Width; v++) sums[r][v] = load(p + r * stride + v * kLanes);
     }
   }
 
   TANDEM_INLINE void write(float* p, size_t stride) const {
-    UNROLLED for (int r = 0; r < Rows; r++) {
-      UNROLLED for (int v = 0; v < Width; v++) store(p + r * stride + v * kLanes, sums[r][v]);
+    UNROLLED
+    for (int r = 0; r < Rows; r++) {
+      UNROLLED
+      for (int v = 0; v < Width; v++) store(p + r * stride + v * kLanes, sums[r][v]);
     }
   }
 
@@ -27,17 +31,23 @@ struct Tile {
   TANDEM_INLINE void add(const float* x, size_t stride, Weight weight) {
     if constexpr (Rows < Width) {
       Floats inputs[Rows];
-      UNROLLED for (int r = 0; r < Rows; r++) inputs[r] = repeat(x[r * stride]);
-      UNROLLED for (int v = 0; v < Width; v++) {
+      UNROLLED
+      for (int r = 0; r < Rows; r++) inputs[r] = repeat(x[r * stride]);
+      UNROLLED
+      for (int v = 0; v < Width; v++) {
         Floats w = weight(v);
-        UNROLLED for (int r = 0; r < Rows; r++) sums[r][v] = multiply_add(inputs[r], w, sums[r][v]);
+        UNROLLED
+        for (int r = 0; r < Rows; r++) sums[r][v] = multiply_add(inputs[r], w, sums[r][v]);
       }
     } else {
       Floats w[Width];
-      UNROLLED for (int v = 0; v < Width; v++) w[v] = weight(v);
-      UNROLLED for (int r = 0; r < Rows; r++) {
+      UNROLLED
+      for (int v = 0; v < Width; v++) w[v] = weight(v);
+      UNROLLED
+      for (int r = 0; r < Rows; r++) {
         Floats input = repeat(x[r * stride]);
-        UNROLLED for (int v = 0; v < Width; v++) sums[r][v] = multiply_add(input, w[v], sums[r][v]);
+        UNROLLED
+        for (int v = 0; v < Width; v++) sums[r][v] = multiply_add(input, w[v], sums[r][v]);
       }
     }
   }

@@ -4,12 +4,13 @@
 #include "../kernels.h"
 #include TANDEM_SIMD_HEADER
 
-#ifdef TANDEM_SANITIZE  // Unrolled and checked, the kernels take minutes to compile.
+#ifdef TANDEM_SANITIZE  // Unrolled, inlined and checked, the kernels take minutes to compile.
 #define UNROLLED
+#define INLINED
 #else
 #define UNROLLED _Pragma("GCC unroll 16")
-#endif
 #define INLINED __attribute__((always_inline))
+#endif
 
 namespace {
 
@@ -40,14 +41,6 @@ TANDEM_INLINE Vector load(const void* p) {
 }
 
 TANDEM_INLINE void store(void* p, Floats x) { ((Unaligned<Floats>*)p)->value = x; }
-
-// Hides where a value came from. Otherwise the compiler keeps a pointer for every access in an
-// unrolled loop, and runs out of registers.
-template <class T>
-TANDEM_INLINE T opaque(T value) {
-  asm("" : "+r"(value));
-  return value;
-}
 
 TANDEM_INLINE Floats repeat(float x) { return x - Floats{}; }
 TANDEM_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
@@ -81,7 +74,8 @@ TANDEM_INLINE Floats exponential(Floats x) {
   r = multiply_add(n, repeat(2.12194440e-4f), r);
   Floats series = repeat(1.f / 720);
   constexpr float kTaylor[] = {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f};
-  UNROLLED for (float term : kTaylor) series = multiply_add(series, r, repeat(term));
+  UNROLLED
+  for (float term : kTaylor) series = multiply_add(series, r, repeat(term));
   Floats power = Floats(Ints(shifted) << 23);
   return x < -60.f ? Floats{} : series * power;
 }

@@ -57,7 +57,8 @@ TANDEM_INLINE Ints dot(Ints sum, Ints weights, const int8_t* x, int quad) {
 }
 
 // Over two quads, a 16-bit sum meets four activations. Holding their magnitudes to 255 in all,
-// rounding included, costs about a tenth of a bit and halves the number of times sums are widened.
+// rounding included, costs a fifth of a bit on average and halves the number of times sums are
+// widened.
 TANDEM_INLINE Floats dot_extent(Floats magnitudes) {
   const Floats pairs = magnitudes + _mm256_permute_ps(magnitudes, 0xB1);
   const Floats fours = pairs + _mm256_permute2f128_ps(pairs, pairs, 1);
