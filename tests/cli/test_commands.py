@@ -6,6 +6,7 @@ import socket
 import pytest
 
 from tandem.cli import main
+from tandem.cli.app import normalize_arguments
 from tandem.cli.flags import parse_quantity
 from tandem.options import EngineOptions
 
@@ -15,6 +16,7 @@ VLLM_COMMAND = """
     --enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser qwen3 --dtype bfloat16
     --enable-chunked-prefill --trust-remote-code --tensor-parallel-size 1 --enforce-eager
     --allowed-origins http://a.example/,http://b.example --load-format dummy
+    --speculative-config {"method":"ngram","num_speculative_tokens":3,"prompt_lookup_max":4}
 """
 
 
@@ -45,6 +47,8 @@ def test_a_vllm_command_line(run, monkeypatch):
         dtype="bfloat16",
         enforce_eager=True,
         load_format="dummy",
+        draft_model="ngram",
+        draft_tokens=3,
     )
     assert (front.seed, front.tool_call_parser, front.reasoning_parser) == (3, "hermes", "qwen3")
     assert (server.model_names, server.host, server.port) == (["a", "b"], "127.0.0.1", 9)
@@ -64,6 +68,9 @@ def test_quantities():
         (["--port", "x"], "--port"),
         (["--api-key", ""], "--api-key is empty"),
         (["--allowed-origins", "example.com"], "must list origins"),
+        (["--speculative-config", '{"method": "eagle"}'], "has method 'eagle'"),
+        (["--speculative-config", "{"], "must be a JSON object"),
+        (["--draft-tokens", "3"], "needs a draft_model"),
         (["-tp", "2"], "must be 1"),
         (["--model", "second"], "name one model"),
         (["--port", "0", "--max-model-len", "1M"], "has a context of 8192"),
@@ -90,3 +97,17 @@ def test_chat_remembers_until_cleared_and_reports_its_speed(run, real_model, mon
     assert status == 0
     assert output.startswith("The capital of France is Paris\nThe capital of Italy is Rome\n")
     assert len(re.findall(r"\[6 tokens, [\d.]+ tokens/s", notes)) == 3
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ("serve M --api_key --ab_cd -tp 1", "serve M --api-key --ab_cd -tp 1"),
+        ("chat M --system-prompt -snake_case", None),
+        ("bench serve --api-key K URL", None),
+        ("serve --served-model-name a M", None),
+        ("serve --port 1 M --api-key a b", "serve --port 1 M --api-key a --api-key b"),
+    ],
+)
+def test_only_flags_are_rewritten(given, expected):
+    assert normalize_arguments(given.split()) == (expected or given).split()

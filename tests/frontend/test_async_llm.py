@@ -1,4 +1,6 @@
 import asyncio
+import gc
+import os
 import subprocess
 import sys
 from contextlib import aclosing
@@ -50,6 +52,13 @@ def test_closing_cancelling_or_aborting_a_stream_stops_its_work(llm):
 
         async for result in llm.generate(PROMPT, ENDLESS, "mine"):
             await llm.abort(result.request_id)
+        assert (result.finished, result.outputs[0].finish_reason) == (True, "abort")
+
+        preparing = asyncio.create_task(results(llm.generate(PROMPT, ENDLESS, "early")))
+        await asyncio.sleep(0)
+        await llm.abort("early")
+        [result] = await preparing
+        assert (result.outputs[0].token_ids, result.outputs[0].finish_reason) == ([], "abort")
         await results(llm.generate(PROMPT, SamplingParams(max_tokens=1)))
 
     asyncio.run(scenario())
@@ -60,6 +69,19 @@ def test_closing_cancelling_or_aborting_a_stream_stops_its_work(llm):
 def test_a_bad_request_raises_in_its_own_stream(llm):
     with pytest.raises(RequestError, match="no tokens"):
         asyncio.run(results(llm.generate("")))
+
+
+def test_dropping_it_ends_the_worker(real_model):
+    async def scenario():
+        llm = AsyncLLM(real_model, device="cpu")
+        await results(llm.generate(PROMPT, SamplingParams(max_tokens=1)))
+        pid = llm._service._process.pid
+        del llm
+        gc.collect()
+        with pytest.raises(ProcessLookupError):
+            os.kill(pid, 0)
+
+    asyncio.run(scenario())
 
 
 def test_start_up_errors_keep_their_type(real_model, tmp_path):

@@ -52,6 +52,7 @@ def test_every_form_of_prompt_each_with_its_own_params(llm):
     assert [result.prompt_token_ids for result in results] == [IDS] * 4
     assert results[3].outputs[0].token_ids == [7042, 30]
     assert llm.generate([]) == []
+    assert answer(llm, np.array(IDS), greedy(1)).text == " Paris"
 
 
 def test_logprobs(llm):
@@ -123,6 +124,9 @@ def test_params_are_checked_when_made_and_when_used(llm):
     ("options", "words"),
     [
         ({"max_model_length": 9}, "did you mean 'max_model_len'"),
+        ({"device": 0}, "device must be of type str"),
+        ({"chat_template": 3}, "chat_template must be of type str"),
+        ({"speculative_config": {"num_speculative_tokens": 2}}, "needs a model"),
         ({"tensor_parallel_size": 2}, "must be 1"),
         ({"chat_template": "missing.jinja"}, "neither a file nor a template"),
         ({"chat_template": "{% if %}"}, "invalid at line 1"),
@@ -172,6 +176,20 @@ def test_several_eos_ids_sampling_defaults_and_one_bos(real_model, variant):
     [chatted], [plain] = llm.chat(HELLO, greedy(0)), llm.generate("Hello", greedy(0))
     assert chatted.prompt_token_ids == oracle.apply_chat_template(HELLO)["input_ids"] == [0, 19556]
     assert plain.prompt_token_ids == [0, 19556]
+
+
+def test_a_draft_must_share_the_tokenizer(real_model, variant):
+    stored = json.loads(Path(real_model, "tokenizer.json").read_text())
+    stored["added_tokens"].append(stored["added_tokens"][0] | {"id": 49152, "content": "<|new|>"})
+    draft = variant({"tokenizer.json": json.dumps(stored)})
+    llm = LLM(real_model, device="cpu", speculative_config={"model": draft})
+    assert answer(llm, IDS, greedy()).text == " Paris."
+
+    vocabulary = stored["model"]["vocab"]
+    vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
+    (draft / "tokenizer.json").write_text(json.dumps(stored))
+    with pytest.raises(OptionError, match="id 81 is 'a' in one and 'b' in the other"):
+        LLM(real_model, draft_model=draft)
 
 
 def test_padding_rows_of_the_vocabulary_are_never_sampled(tiny_model, tmp_path):

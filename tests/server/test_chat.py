@@ -186,3 +186,22 @@ def test_a_final_message_is_continued_and_echoed(server):
     fields = {"continue_final_message": True, "echo": True, "max_tokens": 1, "temperature": 0}
     answer = server.post(PATH, messages=messages, **fields)
     assert answer["choices"][0]["message"]["content"] == "The capital of France is Paris"
+
+
+def test_a_tool_without_parameters_gets_no_arguments(server):
+    named = {"type": "function", "function": {"name": "clock"}}
+    [choice] = server.chat("Time?", tools=[CLOCK], tool_choice=named)["choices"]
+    assert json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"]) == {}
+
+
+def test_a_call_that_a_stop_string_cut_is_not_reported_as_complete(scripted):
+    [choice] = scripted.chat(f"«{TWO_CALLS}»", tools=[WEATHER], stop="city")["choices"]
+    assert choice["finish_reason"] == "stop"
+
+
+def test_thousands_of_choices_or_properties(server):
+    choices = ["", *(f"{chr(0x4E00 + i)}!" for i in range(2100))]
+    assert server.complete("a", guided_choice=choices)["choices"][0]["text"] in choices
+    schema = {"type": "object", "properties": {f"k{i}": {"type": "null"} for i in range(2100)}}
+    answer = server.complete("JSON:", guided_json=schema, max_tokens=4)
+    assert answer["choices"][0]["text"].startswith("{")

@@ -63,6 +63,10 @@ def tool(**function):
         ({"response_format": {"type": "json_schema"}}, "response_format"),
         ({"guided_regex": "("}, "guided_regex"),
         ({"guided_grammar": "root ::= missing"}, "guided_grammar"),
+        ({"guided_grammar": "start: <|nope|>"}, "guided_grammar"),
+        ({"guided_regex": r"[^\s\S]"}, "guided_regex"),
+        (schema_format({"$ref": "#"}), "response_format"),
+        (tool() | {"tool_choice": {"type": "web_search"}}, "tool_choice"),
         ({"guided_choice": []}, "guided_choice"),
         ({"guided_choice": ["a"], "guided_regex": "a"}, "guided_regex"),
         ({"structured_outputs": {}}, "structured_outputs"),
@@ -76,7 +80,8 @@ def test_a_bad_field_is_named(server, fields, param):
     response = server.http.post(CHAT, json={"messages": user("Hi"), "stream": True, **fields})
     error = response.json()["error"]
     assert (response.status_code, error["param"]) == (400, param)
-    assert param in error["message"] and "\n" not in error["message"]
+    assert param in error["message"] or "grammar failed" in error["message"]
+    assert "NoExtension" not in error["message"] and "\n" not in error["message"]
     assert error.keys() == {"message", "type", "param", "code"}
 
 

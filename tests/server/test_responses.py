@@ -76,3 +76,18 @@ def test_stored_state_is_refused(scripted):
     with pytest.raises(openai.BadRequestError, match="whole conversation") as raised:
         scripted.openai.responses.create(model=MODEL, input="a", previous_response_id="resp_1")
     assert raised.value.param == "previous_response_id"
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"input": []}, "input"),
+        ({"input": [{"content": "x"}]}, "input"),
+        ({"input": user([{"type": "input_image"}])}, "input"),
+        ({"input": [{"type": "function_call"}]}, "input"),
+        ({"input": "a", "include": ["message.output_text.logprobs"]}, "include"),
+    ],
+)
+def test_errors_name_the_field_that_was_sent(scripted, fields, param):
+    error = scripted.http.post("/v1/responses", json=fields).json()["error"]
+    assert error["param"] == param and error["message"].startswith(param)

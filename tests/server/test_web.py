@@ -79,3 +79,14 @@ def test_it_asks_for_the_api_key(page, real_model):
         expect(page.locator("#status")).to_have_text("Ready")
         send(page, "«ok»")
         expect(page.locator(".assistant .text")).to_have_text("ok")
+
+
+def test_draft_acceptance_is_shown(page, real_model):
+    with Server(real_model, "--draft-model", "ngram", "--draft-tokens", "4") as server:
+        page.goto(server.url)
+        page.get_by_label("Temperature").fill("0")
+        page.get_by_label("Max tokens").fill("7")
+        send(page, "The capital of France is Paris. What is the capital of France?")
+        expect(page.locator(".figures")).to_contain_text("drafts kept")
+        expect(page.locator("#acceptance")).to_have_text(re.compile(r"[1-9]\d*% of [1-9]"))
+        expect(page.locator("#drafts")).to_be_visible()

@@ -1,6 +1,7 @@
 """Reading the command line, and turning every refusal into one line."""
 
 import logging
+import re
 import sys
 from typing import Annotated
 
@@ -12,6 +13,7 @@ from tandem.errors import OptionError, TandemError
 
 # vLLM lets one of these flags take several values in a row.
 _MANY_VALUED = ("--served-model-name", "--api-key")
+_FLAG = re.compile(r"(--[a-z][\w-]*)(=.*)?", re.DOTALL)
 
 app = typer.Typer(
     help="An LLM inference engine and server.",
@@ -42,18 +44,23 @@ def _root(
 def normalize_arguments(arguments: list[str]) -> list[str]:
     """Underscores in flags become dashes, and `--flag a b` becomes `--flag a --flag b`."""
     result: list[str] = []
-    repeating = None
+    repeating, model_named = None, False
     for argument in arguments:
-        if argument.startswith("-"):
-            name, equals, value = argument.partition("=")
-            name = name.replace("_", "-")
+        previous = result[-1] if result else ""
+        if previous in _MANY_VALUED:
+            result.append(argument)
+        elif flag := _FLAG.fullmatch(argument):
+            name = flag[1].replace("_", "-")
+            model_named = model_named or name == "--model"
             # Until the model is named, a further word may be the model.
-            named = "--model" in result or (len(result) > 1 and not result[1].startswith("-"))
-            repeating = name if name in _MANY_VALUED and named else None
-            result += [name, value] if equals and name == "--model" else [name + equals + value]
-        elif repeating and result[-1] != repeating:
+            repeating = name if name in _MANY_VALUED and model_named else None
+            result.append(name + (flag[2] or ""))
+        elif repeating and arguments[0] == "serve" and not argument.startswith("-"):
             result += [repeating, argument]
         else:
+            is_value = previous.startswith("-") and "=" not in previous
+            model_named = model_named or (bool(result) and not is_value)
+            repeating = None
             result.append(argument)
     return result
 

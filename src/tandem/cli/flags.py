@@ -13,6 +13,7 @@ from tandem.errors import OptionError
 
 _QUANTITY = re.compile(r"(\d+(?:\.\d+)?) ?(?:([kKmMgGtT])(iB|B)?)?")
 _MODEL, _DEVICE, _CAPACITY = "Model", "Device", "Scheduling and memory"
+_DRAFTS = "Speculative decoding"
 
 
 def parse_quantity(text: str, flag: str) -> int:
@@ -77,7 +78,14 @@ def _model_flags(
     ] = None,
     kv_cache_dtype: Annotated[str, _flag(_CAPACITY, "The KV cache's number type.")] = "auto",
     enable_prefix_caching: Annotated[bool, _flag(_CAPACITY, "Reuse earlier prompts' KV.")] = True,
-    speculative_config: Annotated[str | None, _hidden()] = None,
+    draft_model: Annotated[
+        str | None, _flag(_DRAFTS, "A small model with the same tokenizer, or ngram.")
+    ] = None,
+    draft_tokens: Annotated[
+        int | None, _flag(_DRAFTS, "Fixes the draft length. Default: chosen as it runs.")
+    ] = None,
+    speculative_config: Annotated[str | None, _flag(_DRAFTS, "The same, as vLLM's JSON.")] = None,
+    disable_log_stats: Annotated[bool, _hidden("--disable-log-stats")] = False,
     tensor_parallel_size: Annotated[int, _hidden("--tensor-parallel-size", "-tp")] = 1,
     enable_chunked_prefill: Annotated[bool, _hidden("--enable-chunked-prefill")] = True,
     trust_remote_code: Annotated[bool, _hidden("--trust-remote-code")] = False,
@@ -96,8 +104,6 @@ def with_model_flags(command: Callable[..., None]) -> Callable[..., None]:
         models = {options.pop("model"), options.pop("model_flag")} - {None}
         if len(models) != 1:
             raise OptionError("name one model, such as HuggingFaceTB/SmolLM2-360M-Instruct")
-        if options.pop("speculative_config") is not None:
-            raise OptionError("--speculative-config: this version has no speculative decoding")
         if options["max_model_len"] in ("auto", "-1"):
             options["max_model_len"] = None
         for name in ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes"):

@@ -2,7 +2,9 @@
 
 import asyncio
 import os
+import weakref
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 from tandem.frontend.generation import Generation
@@ -11,6 +13,14 @@ from tandem.frontend.params import SamplingParams
 from tandem.frontend.results import RequestOutput
 from tandem.frontend.service import Service
 from tandem.frontend.settings import split_options
+
+
+@dataclass(eq=False)
+class _Stream:
+    request_id: str | None
+    generation: Generation | None = None
+    """None while the prompt is being prepared."""
+    aborted: bool = False
 
 
 class AsyncLLM:
@@ -22,7 +32,9 @@ class AsyncLLM:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._service = Service(*split_options(model, options))
         self._service.wait()
-        self._generations: dict[Generation, str] = {}
+        self._streams: set[_Stream] = set()
+        # The event loop holds on to the worker's socket, which would keep the worker alive.
+        weakref.finalize(self, self._service.close)
 
     @property
     def max_model_len(self) -> int:
@@ -71,9 +83,11 @@ class AsyncLLM:
 
     async def abort(self, request_id: str) -> None:
         """Ends the running streams that have this id. Any other id is ignored."""
-        for generation, its_id in self._generations.items():
-            if its_id == request_id:
-                generation.close()
+        for stream in self._streams:
+            if stream.request_id == request_id:
+                stream.aborted = True
+                if stream.generation:
+                    stream.generation.abort()
 
     def shutdown(self) -> None:
         """Ends the worker process. Open streams raise EngineError."""
@@ -95,16 +109,20 @@ class AsyncLLM:
     ) -> AsyncGenerator[RequestOutput, None]:
         service = self._service
         chosen = self.get_default_sampling_params() if params is None else params
-        choices = await asyncio.to_thread(
-            lambda: service.preparer.request(make_prompt(), chosen, priority, add_special)
-        )
-        request_id = str(choices[0].request.id) if request_id is None else request_id
-        outputs = OutputBuilder(request_id, choices, service.model.tokenizer)
-        generation = Generation(service.dispatcher, choices)
-        self._generations[generation] = request_id
+        stream = _Stream(request_id)
+        self._streams.add(stream)
         try:
-            async for _ in generation.deltas():
+            choices = await asyncio.to_thread(
+                lambda: service.preparer.request(make_prompt(), chosen, priority, add_special)
+            )
+            stream.request_id = str(choices[0].request.id) if request_id is None else request_id
+            outputs = OutputBuilder(stream.request_id, choices, service.model.tokenizer)
+            stream.generation = Generation(service.dispatcher, choices)
+            if stream.aborted:
+                stream.generation.abort()
+            async for _ in stream.generation.deltas():
                 yield outputs.build()
         finally:
-            del self._generations[generation]
-            generation.close()
+            self._streams.remove(stream)
+            if stream.generation:
+                stream.generation.close()

@@ -58,6 +58,7 @@ class Generation:
         dispatcher: Dispatcher,
         choices: list[Choice],
         observer: Observer | None = None,
+        grammar_param: str = "structured_outputs",
     ) -> None:
         self.choices = choices
         self.submitted_at = time.monotonic()
@@ -67,6 +68,7 @@ class Generation:
 
         self._dispatcher = dispatcher
         self._observer = observer
+        self._grammar_param = grammar_param
         self._loop = asyncio.get_running_loop()
         self._running = {c.request.id: _Progress(i, c) for i, c in enumerate(choices)}
         self._unread: dict[int, _Progress] = {}
@@ -87,6 +89,22 @@ class Generation:
                 self._waiter = self._loop.create_future()
                 await self._waiter
 
+    async def started(self, timeout: float) -> None:
+        """Waits for the first update, or for `timeout` seconds, and raises if it is an error."""
+        self._wake_on_tokens = True
+        if self._running and not self._unread:
+            self._waiter = self._loop.create_future()
+            await asyncio.wait([self._waiter], timeout=timeout)
+        if self.error:
+            raise self.error
+
+    def abort(self) -> None:
+        """As `close`, but the reader gets a last delta that says so."""
+        for request_id, progress in self._running.items():
+            progress.choice.finish_reason = "abort"
+            self._unread[request_id] = progress
+        self.close()
+
     def close(self) -> None:
         """Stops whatever is still running."""
         running, self._running = self._running, {}
@@ -106,7 +124,7 @@ class Generation:
         progress.heard_at = self.last_update_at = now
 
         if choice.finish_reason == "error":
-            self.fail(RequestError(update.error or "the request failed"))
+            self.fail(RequestError(update.error or "the request failed", self._grammar_param))
         elif choice.finish_reason:
             del self._running[update.id]
             self._dispatcher.abort(update.id)  # The engine knows nothing of stop strings.

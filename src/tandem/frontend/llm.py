@@ -1,11 +1,13 @@
 """The blocking Python API, with the engine in this process."""
 
 import logging
+import numbers
 import os
 import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
+from tandem.engine.masks import Grammar
 from tandem.engine.startup import start_engine
 from tandem.errors import RequestError
 from tandem.frontend.choice import Choice
@@ -53,7 +55,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """One result per prompt, in order. An invalid prompt raises before any of them runs."""
         batch = [prompts] if isinstance(prompts, str | Mapping) else _as_list(prompts, "prompts")
-        if batch and isinstance(batch[0], int):
+        if batch and isinstance(batch[0], numbers.Integral):
             batch = [batch]
         return self._run(batch, sampling_params, priority, use_tqdm, add_special=True)
 
@@ -99,18 +101,22 @@ class LLM:
         each_params = _one_each(params, len(prompts), "sampling_params")
         each_priority = _one_each(0 if priority is None else priority, len(prompts), "priority")
         groups: list[list[Choice]] = []
+        grammars: list[Grammar | None] = []
         for given, own_params, own_priority in zip(
             prompts, each_params, each_priority, strict=True
         ):
             try:
-                groups.append(self._preparer.request(given, own_params, own_priority, add_special))
+                group = self._preparer.request(given, own_params, own_priority, add_special)
+                lark = group[0].request.grammar
+                grammars += [self._model.grammars.compile(lark) if lark else None for _ in group]
+                groups.append(group)
             except RequestError as error:
                 where = f"prompt {len(groups)}: " if len(prompts) > 1 else ""
                 raise RequestError(f"{where}{error}", error.param, error.code) from None
 
         choices = [choice for group in groups for choice in group]
         with self._turn:
-            self._complete(choices, use_tqdm)
+            self._complete(choices, grammars, use_tqdm)
         for choice in choices:
             if choice.finish_reason == "error":
                 log.warning("Request %d failed: %s", choice.request.id, choice.stop_reason)
@@ -119,18 +125,16 @@ class LLM:
             OutputBuilder(str(group[0].request.id), group, tokenizer).build() for group in groups
         ]
 
-    def _complete(self, choices: list[Choice], use_tqdm: bool) -> None:
-        grammars = [
-            self._model.grammars.compile(choice.request.grammar) if choice.request.grammar else None
-            for choice in choices
-        ]
+    def _complete(
+        self, choices: list[Choice], grammars: list[Grammar | None], use_tqdm: bool
+    ) -> None:
         if not use_tqdm:
-            run_to_completion(self._engine, choices, list(grammars), lambda finished: None)
+            run_to_completion(self._engine, choices, grammars, lambda finished: None)
             return
         from tqdm.auto import tqdm
 
         with tqdm(total=len(choices), desc="Generating", unit="answer", miniters=0) as bar:
-            run_to_completion(self._engine, choices, list(grammars), bar.update)
+            run_to_completion(self._engine, choices, grammars, bar.update)
 
 
 def _as_list(given: Any, name: str) -> list[Any]:

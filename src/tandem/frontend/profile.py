@@ -44,6 +44,11 @@ class ModelProfile:
         eos = self.tokenizer.eos_token_id
         if eos is not None and eos < self.tokenizer_size:
             self.eos_token_ids |= {eos}
+        if engine.draft_model and engine.draft_model != "ngram":
+            draft = open_checkpoint(engine.draft_model, None, engine.load_format)
+            # A tokenizer that is named outright also serves a draft that has none.
+            if not options.tokenizer or draft.read_text("tokenizer.json"):
+                _check_same_tokenizer(engine, self.tokenizer, load_tokenizer(draft))
         if options.chat_template is not None:
             try:
                 self.chat.template.compiled()
@@ -77,6 +82,14 @@ class ModelProfile:
 
         tokenizer = self.require_tokenizer("structured_outputs")
         return GrammarCompiler(tokenizer, self.tokenizer_size or 0, self.eos_token_ids)
+
+
+def _check_same_tokenizer(engine: EngineOptions, target: "Tokenizer", draft: "Tokenizer") -> None:
+    if difference := target.difference_from(draft):
+        raise OptionError(
+            f"{engine.draft_model} cannot draft for {engine.model}, since their tokenizers "
+            f"differ: {difference}"
+        )
 
 
 def _template_source(template: str) -> str:

@@ -22,7 +22,7 @@ class CompletionOutput:
     """Per position, by token id: the chosen token, then the likeliest ones."""
     cumulative_logprob: float | None
     finish_reason: str | None
-    """"stop", "length" or "error"; None while the answer is still growing."""
+    """"stop", "length", "abort" or "error"; None while the answer is still growing."""
     stop_reason: int | str | None
     """The stop string or stop token id that ended it, or the error's message."""
 

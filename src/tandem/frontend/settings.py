@@ -1,7 +1,9 @@
 """The keyword arguments of `LLM` and `AsyncLLM`, shared out between the engine and the front."""
 
 import difflib
+import json
 import os
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -10,6 +12,13 @@ from tandem.options import EngineOptions
 
 # vLLM needs these to be told. Tandem always does it, or never runs a checkpoint's code.
 _NO_EFFECT = ("enable_chunked_prefill", "trust_remote_code", "disable_log_stats")
+_SPECULATIVE_KEYS = (
+    "method",
+    "model",
+    "num_speculative_tokens",
+    "prompt_lookup_max",
+    "prompt_lookup_min",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,22 +37,50 @@ class FrontOptions:
 def split_options(
     model: str | os.PathLike[str], given: dict[str, Any]
 ) -> tuple[EngineOptions, FrontOptions]:
-    engine_names = [field.name for field in fields(EngineOptions)]
-    front_names = [field.name for field in fields(FrontOptions)]
+    given = {name: value for name, value in given.items() if value is not None}
+    if given.pop("tensor_parallel_size", 1) != 1:
+        raise OptionError("tensor_parallel_size must be 1: there is no tensor parallelism")
+    if given.get("max_model_len") in (-1, "auto"):
+        del given["max_model_len"]
+    if "speculative_config" in given:
+        if given.keys() & {"draft_model", "draft_tokens"}:
+            raise OptionError("give speculative_config or draft_model and draft_tokens, not both")
+        given |= _draft_options(given.pop("speculative_config"))
+
     engine: dict[str, Any] = {}
     front: dict[str, Any] = {}
+    known = {field.name: (engine, field.type) for field in fields(EngineOptions)}
+    known |= {field.name: (front, field.type) for field in fields(FrontOptions)}
     for name, value in {"model": model, **given}.items():
-        value = os.fspath(value) if isinstance(value, os.PathLike) else value
-        if name in engine_names or name in front_names:
-            if value is not None:
-                (engine if name in engine_names else front)[name] = value
-        elif name == "tensor_parallel_size":
-            if value not in (1, None):
-                raise OptionError("tensor_parallel_size must be 1: there is no tensor parallelism")
+        if name in known:
+            home, kind = known[name]
+            home[name] = _checked(name, value, kind)
         elif name not in _NO_EFFECT:
-            near = difflib.get_close_matches(name, engine_names + front_names, n=1, cutoff=0.75)
+            near = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
             hint = f"; did you mean {near[0]!r}?" if near else ""
             raise OptionError(f"Tandem has no option {name!r}{hint}")
-    if not isinstance(engine.get("model"), str):
-        raise OptionError(f"model must be a path or a name on the hub, not {model!r}")
     return EngineOptions(**engine), FrontOptions(**front)
+
+
+def _checked(name: str, value: Any, kind: Any) -> Any:
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(value, int | float if kind is float else kind):
+        expected = getattr(kind, "__name__", str(kind))
+        raise OptionError(f"{name} must be of type {expected}, not {value!r:.60}")
+    return value
+
+
+def _draft_options(config: Any) -> dict[str, Any]:
+    """From vLLM's `speculative_config`: a dict, or its JSON."""
+    with suppress(TypeError, ValueError):
+        config = json.loads(config)
+    if not isinstance(config, dict):
+        raise OptionError(f"speculative_config must be a JSON object, not {config!r:.60}")
+    config = {key: value for key, value in config.items() if value is not None}
+    if (method := config.get("method", "draft_model")) not in ("ngram", "draft_model"):
+        raise OptionError(f"speculative_config has method {method!r}: use ngram or draft_model")
+    if unknown := [key for key in config if key not in _SPECULATIVE_KEYS]:
+        raise OptionError(f"speculative_config has {unknown[0]!r}, which is not supported")
+    if (model := "ngram" if method == "ngram" else config.get("model")) is None:
+        raise OptionError("speculative_config needs a model, or the method ngram")
+    return {"draft_model": model, "draft_tokens": config.get("num_speculative_tokens")}

@@ -25,6 +25,8 @@ _TOTALS = (
     "prefix_queried_tokens",
     "prefix_hit_tokens",
     "preemptions",
+    "draft_tokens",
+    "accepted_draft_tokens",
 )
 
 

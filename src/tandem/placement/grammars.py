@@ -24,6 +24,7 @@ class GrammarQueue:
         self.bell, self._ring = os.pipe()
         """Becomes readable when a grammar is done."""
         os.set_blocking(self.bell, False)
+        os.set_blocking(self._ring, False)
 
     def prepare(self) -> None:
         """Indexes the vocabulary now, which the first grammar would otherwise wait for."""
@@ -32,7 +33,7 @@ class GrammarQueue:
     def add(self, request: Request, grammar: str) -> None:
         future: Future[Grammar] = self._threads.submit(lambda: self._compiler.compile(grammar))
         self._waiting[request.id] = request, future
-        future.add_done_callback(lambda done: done.cancelled() or os.write(self._ring, b"."))
+        future.add_done_callback(self._ring_bell)
 
     def abort(self, request_id: int) -> None:
         if waiting := self._waiting.pop(request_id, None):
@@ -45,6 +46,11 @@ class GrammarQueue:
     def take_done(self) -> list[tuple[Request, Future[Grammar]]]:
         done = [request_id for request_id, (_, future) in self._waiting.items() if future.done()]
         return [self._waiting.pop(request_id) for request_id in done]
+
+    def _ring_bell(self, done: Future[Grammar]) -> None:
+        # A worker that is never idle never empties the pipe, and a full one rings already.
+        with suppress(BlockingIOError):
+            os.write(self._ring, b".")
 
     @cached_property
     def _compiler(self) -> "GrammarCompiler":

@@ -96,7 +96,9 @@ class App:
 
     async def _start(self, route: Generate, request: Request) -> Exchange:
         exchange: Exchange = await self._off_loop(route, request)
-        exchange.generation = Generation(self._service.dispatcher, exchange.choices, self._metrics)
+        exchange.generation = Generation(
+            self._service.dispatcher, exchange.choices, self._metrics, exchange.grammar_param
+        )
         return exchange
 
     async def _off_loop(self, route: Post | Generate, request: Request) -> Any:

@@ -80,6 +80,7 @@ class ChatCompletion(OpenAIExchange):
         )
         format_name = own["structured_outputs"][0]
         self.choices, self._parsers = turn.prepare(service, body, params, format_name)
+        self.grammar_param = turn.grammar_param(params, format_name)
         self._calls_sent = [0] * len(self.choices)
         last = body.messages[-1]
         echoed = body.echo and last["role"] == "assistant"
@@ -128,7 +129,8 @@ class ChatCompletion(OpenAIExchange):
 
     def _ending(self, delta: Delta) -> dict[str, Any]:
         reason = delta.choice.finish_reason
-        called = reason == "stop" and self._parsers[delta.index].calls
+        cut = isinstance(delta.choice.stop_reason, str)
+        called = reason == "stop" and not cut and self._parsers[delta.index].calls
         return {
             "finish_reason": "tool_calls" if called else reason,
             "stop_reason": delta.choice.stop_reason,

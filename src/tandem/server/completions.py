@@ -54,7 +54,8 @@ class Completion(OpenAIExchange):
             )
 
         preparer, priority = service.preparer, body.priority or 0
-        grammar = preparer.grammar(params, own["structured_outputs"][0])
+        self.grammar_param = own["structured_outputs"][0]
+        grammar = preparer.grammar(params, self.grammar_param)
         self.choices = []
         for given in prompts:
             prompt = preparer.prompt(

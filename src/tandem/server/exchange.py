@@ -19,6 +19,8 @@ class Exchange(ABC):
     ID_PREFIX: ClassVar[str]
 
     choices: list[Choice]
+    grammar_param: str
+    """The field to name if the grammar fails."""
     generation: Generation
     """Set once the choices are running."""
 

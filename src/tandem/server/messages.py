@@ -37,7 +37,9 @@ class Message(Exchange):
             "structured_outputs": (format_name, constraint),
         }
         params = body.sampling_params(service.model.sampling_defaults, own)
-        self.choices, [self._parser] = body.turn().prepare(service, body, params, format_name)
+        turn = body.turn()
+        self.grammar_param = turn.grammar_param(params, format_name)
+        self.choices, [self._parser] = turn.prepare(service, body, params, format_name)
         self._block = -1
 
     def whole(self, deltas: list[Delta]) -> dict[str, Any]:

@@ -82,6 +82,9 @@ class OpenAIExchange(Exchange):
             timings[f"{name}_ms"] = round(1e3 * seconds, 3)
             timings[f"{name}_per_token_ms"] = round(1e3 * seconds / timed, 3) if measurable else 0
             timings[f"{name}_per_second"] = round(timed / seconds, 2) if measurable else 0
+        if drafted := sum(choice.drafted for choice in self.choices):
+            accepted = sum(choice.accepted_drafts for choice in self.choices)
+            timings |= {"draft_n": drafted, "draft_n_accepted": accepted}
         return timings
 
     def _label(self, token_id: int) -> str:

@@ -51,6 +51,9 @@ class Responder:
 
     async def _stream(self, headers: Mapping[str, str]) -> int:
         exchange, send, status = self._exchange, self._send, 200
+        if exchange.choices[0].request.grammar:
+            # Only the worker can tell that no token fits a grammar, and that deserves a 400.
+            await self._generation.started(KEEP_ALIVE_SECONDS)
         raw = [(k.encode(), v.encode()) for k, v in {**_STREAM_HEADERS, **headers}.items()]
         await send({"type": "http.response.start", "status": 200, "headers": raw})
         keep_alive = asyncio.create_task(self._keep_alive())

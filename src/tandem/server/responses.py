@@ -39,6 +39,7 @@ class ModelResponse(Exchange):
         self._params = body.sampling_params(service.model.sampling_defaults, own)
         self._tools = body.flat_tools()
         turn = body.turn(self._tools)
+        self.grammar_param = turn.grammar_param(self._params, format_name)
         self.choices, [self._parser] = turn.prepare(service, body, self._params, format_name)
         self._tokenizer = service.model.require_tokenizer("input")
 

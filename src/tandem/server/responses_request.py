@@ -7,7 +7,7 @@ from tandem.errors import RequestError
 from tandem.server.fields import Fields, GenerationBody, OutputFormat
 from tandem.server.turn import Function, Turn, effort_variables, openai_tool_choice
 from tandem.server.wire import convert
-from tandem.text.conversation import text_of
+from tandem.text.conversation import ROLES, text_of
 
 _CUSTOM_PARAMETERS = {
     "type": "object",
@@ -71,6 +71,7 @@ class ResponsesBody(GenerationBody, kw_only=True):
     text: TextOptions | None = None
     reasoning: ReasoningOptions | None = None
     previous_response_id: str | None = None
+    include: list[str] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
     def flat_tools(self) -> dict[str, FlatTool]:
@@ -84,11 +85,20 @@ class ResponsesBody(GenerationBody, kw_only=True):
                 "previous_response_id",
                 "unsupported_parameter",
             )
+        if "message.output_text.logprobs" in (self.include or ()):
+            raise RequestError(
+                "include cannot ask for logprobs", "include", "unsupported_parameter"
+            )
         messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
         given = self.input
         items = [InputItem(role="user", content=given)] if isinstance(given, str) else given
         for i, item in enumerate(items):
-            _add_item(messages, item, f"input[{i}]")
+            try:
+                _add_item(messages, item, f"input[{i}]")
+            except RequestError as error:
+                raise RequestError(str(error), "input") from None
+        if not messages:
+            raise RequestError("input must hold at least one message", "input")
         effort = effort_variables(self.reasoning.effort if self.reasoning else None)
         return Turn(
             messages=messages,
@@ -130,6 +140,8 @@ def _add_item(messages: list[dict[str, Any]], item: InputItem, where: str) -> No
         return messages[-1]
 
     if item.type in (None, "message"):
+        if item.role not in ROLES:
+            raise RequestError(f"{where}.role must be one of {', '.join(ROLES)}")
         content = text_of(item.content, f"{where}.content")
         if item.role == "assistant":
             answer("content", "tool_calls")["content"] = content
@@ -139,6 +151,8 @@ def _add_item(messages: list[dict[str, Any]], item: InputItem, where: str) -> No
         if text := text_of(item.content or item.summary, f"{where}.content"):
             answer("reasoning", "content", "tool_calls")["reasoning"] = text
     elif item.type in ("function_call", "custom_tool_call"):
+        if not item.name:
+            raise RequestError(f"{where}.name is required")
         arguments = item.arguments if item.type == "function_call" else {"input": item.input}
         function = {"name": _flat_name(item.namespace, item.name), "arguments": arguments}
         answer().setdefault("tool_calls", []).append({"id": item.call_id, "function": function})

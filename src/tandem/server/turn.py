@@ -14,6 +14,8 @@ from tandem.text.grammar import checked_grammar, output_rule
 from tandem.text.reply import ReplyParser, ReplyShape
 from tandem.text.tool_formats import Tool
 
+_NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+
 
 class Function(Fields):
     name: str
@@ -54,6 +56,10 @@ def openai_tool_choice(given: Any, parallel: bool | None) -> ToolChoice:
         if isinstance(given.get("allowed_tools"), dict):
             given = {**given["allowed_tools"], "type": "allowed_tools"}
         choice = convert(given, _ToolChoice, "tool_choice")
+        if choice.type not in ("function", "custom", "allowed_tools"):
+            raise RequestError(
+                f"a tool_choice of type {choice.type!r:.40} is not supported", "tool_choice"
+            )
         listed = choice.tools or [] if choice.type == "allowed_tools" else [choice]
         names = [(tool.function or tool).name or "" for tool in listed]
         mode = choice.mode or "auto" if choice.type == "allowed_tools" else "required"
@@ -115,19 +121,27 @@ class Turn:
         constraint = params.structured_outputs
         answer = output_rule(vars(constraint), format_name) if constraint else None
         grammar = chat.grammar(shape, answer, must_call)
-        blamed = format_name if answer and not must_call else "tools"
         choices = service.preparer.choices(
             prompt,
             params,
             priority=body.priority or 0,
-            grammar=grammar and checked_grammar(grammar, blamed),
+            grammar=grammar and checked_grammar(grammar, self.grammar_param(params, format_name)),
             shown_ids=chat.marker_ids(shape),
         )
         return choices, [ReplyParser(shape) for _ in choices]
 
+    def grammar_param(self, params: SamplingParams, format_name: str) -> str:
+        answers = params.structured_outputs and self.tool_choice.mode != "required"
+        return format_name if answers else "tools"
+
     def _callable_tools(self) -> dict[str, Tool]:
         choice = self.tool_choice
-        tools = {f.name: Tool(f.name, f.parameters or {}, bool(f.strict)) for f in self.functions}
+        tools = {
+            f.name: Tool(
+                f.name, _NO_PARAMETERS if f.parameters is None else f.parameters, bool(f.strict)
+            )
+            for f in self.functions
+        }
         if "" in tools:
             raise RequestError("every tool needs a name", "tools")
         if choice.names is not None:

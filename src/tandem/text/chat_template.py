@@ -54,6 +54,8 @@ class ChatTemplate:
             # The space after the mark shows whether the template trims a message's end.
             content = f"{messages[-1]['content']}{_CONTINUE_HERE} "
             messages = [*messages[:-1], {**messages[-1], "content": content}]
+        if not isinstance(variables, Mapping | None):
+            raise RequestError("chat_template_kwargs must be a dict", "chat_template_kwargs")
         template = self.compiled(bool(tools))
         variables = {
             "documents": None,

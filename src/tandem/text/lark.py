@@ -1,7 +1,7 @@
 """Pieces of grammars, in llguidance's Lark syntax. Writing them needs no llguidance."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tandem.errors import RequestError
@@ -17,6 +17,11 @@ _JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,40}", "coerce_one_of": True
 
 def literal(text: str) -> str:
     return json.dumps(well_formed(text), ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def one_of(texts: Iterable[str]) -> str:
+    """As one terminal: the parser takes only so many alternatives, but the lexer any number."""
+    return f"%lark {{ start: CHOICE\nCHOICE: {' | '.join(map(literal, texts))}\n}}"
 
 
 def json_rule(schema: Any, param: str, lenient: bool = False) -> str:

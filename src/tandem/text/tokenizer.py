@@ -99,6 +99,14 @@ class Tokenizer:
         """One token's text, with escapes for any bytes that are only part of a character."""
         return self.token_bytes[token_id].decode(errors="backslashreplace")
 
+    def difference_from(self, other: "Tokenizer") -> str | None:
+        """None if every id that both have is the same token. Either may have more at its end."""
+        for token_id in range(min(self.size, other.size)):
+            ours, theirs = (side._backend.id_to_token(token_id) for side in (self, other))
+            if ours != theirs:
+                return f"id {token_id} is {ours!r:.40} in one and {theirs!r:.40} in the other"
+        return None
+
     def bytes_of(self, token_id: int) -> bytes:
         """What the token adds in the middle of a text. Empty for an id that names no token."""
         token = self._backend.id_to_token(token_id)

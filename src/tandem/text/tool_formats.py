@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from tandem.text.lark import ANY_TEXT, json_rule, literal
+from tandem.text.lark import ANY_TEXT, json_rule, literal, one_of
 from tandem.text.reading import Reader, Reading
 
 GAP = r"/[ \n]{1,2}/?"
@@ -198,7 +198,7 @@ class QwenXml(ToolFormat):
             return f'%lark {{ start: text\ntext[lazy]: {ANY_TEXT} "</parameter>"\n}}'
         options = schema.get("enum") if isinstance(schema, dict) else None
         if options and isinstance(options, list) and schema.get("type") == "string":
-            value = f"({' | '.join(literal(str(option)) for option in options)})"
+            value = one_of(map(str, options))
         else:
             shared = {
                 k: tool.parameters[k] for k in ("$defs", "definitions") if k in tool.parameters

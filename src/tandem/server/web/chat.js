@@ -41,6 +41,7 @@ class Answer {
   content = "";
   reasoning = "";
   usage = null;
+  timings = null;
   started = performance.now();
   first = null;
   last = null;
@@ -57,6 +58,7 @@ class Answer {
     this.content += delta.content ?? "";
     this.reasoning += delta.reasoning ?? "";
     this.usage = event.usage;
+    this.timings = event.timings;
     this.last = { at: performance.now(), tokens: event.usage.completion_tokens };
     this.first ??= this.last;
     this.frame ??= requestAnimationFrame(() => this.draw());
@@ -73,7 +75,7 @@ class Answer {
   }
 
   measurements() {
-    const { first, last, usage } = this;
+    const { first, last, usage, timings } = this;
     const rate = ((last.tokens - first.tokens) * 1000) / (last.at - first.at);
     const cached = usage.prompt_tokens_details.cached_tokens;
     return [
@@ -81,6 +83,7 @@ class Answer {
       [rate > 0 && rate < Infinity ? rate.toFixed(1) : "–", "tokens/s"],
       [`${last.tokens}`, "tokens"],
       [`${cached} of ${usage.prompt_tokens}`, "prompt tokens cached"],
+      ...(timings?.draft_n ? [[`${timings.draft_n_accepted} of ${timings.draft_n}`, "drafts kept"]] : []),
     ].map(([value, label]) => element("span", "", element("b", "", value), ` ${label}`));
   }
 

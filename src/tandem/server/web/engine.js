@@ -69,6 +69,10 @@ async function refresh() {
   show("running", whole(metrics.get("vllm:num_requests_running")));
   show("waiting", whole(metrics.get("vllm:num_requests_waiting")));
   show("hit-rate", queried ? `${whole((100 * hits) / queried)}%` : "–");
+  const drafted = metrics.get("vllm:spec_decode_num_draft_tokens_total");
+  const accepted = metrics.get("vllm:spec_decode_num_accepted_tokens_total");
+  byId("drafts").hidden = !drafted;
+  show("acceptance", `${whole((100 * accepted) / (drafted || 1))}% of ${whole(drafted)}`);
   showPages(STATES.map((state) => metrics.get(`tandem:kv_pages/${state}`)));
   if (metrics.get("tandem:engine_up")) showStatus("Ready", "up");
   else showStatus("Restarting", "down");
