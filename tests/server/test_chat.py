@@ -205,3 +205,11 @@ def test_thousands_of_choices_or_properties(server):
     schema = {"type": "object", "properties": {f"k{i}": {"type": "null"} for i in range(2100)}}
     answer = server.complete("JSON:", guided_json=schema, max_tokens=4)
     assert answer["choices"][0]["text"].startswith("{")
+
+
+def test_choices_are_introduced_in_order_whichever_starts_first(scripted):
+    # The scripted engine answers as each grammar compiles, on either of two threads.
+    for _ in range(20):
+        events = list(scripted.events(PATH, messages=user("«a»"), n=8, **force("a")))
+        firsts = [(e["choices"][0]["index"], e["choices"][0]["delta"].get("role")) for e in events]
+        assert firsts[:8] == [(index, "assistant") for index in range(8)]

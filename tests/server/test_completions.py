@@ -114,3 +114,18 @@ def test_metrics_count_what_was_served(server):
     server.complete(PROMPT, max_tokens=3)
     server.wait_until_idle()
     assert {name: server.metric(f"vllm:{name}") - before[name] for name in expected} == expected
+
+
+def test_choices_share_a_scored_prompt(server):
+    before = server.metric("tandem:computed_tokens_total")
+    request = {
+        "prompt": list(range(900, 965)),
+        "n": 4,
+        "echo": True,
+        "logprobs": 0,
+        "max_tokens": 1,
+    }
+    plain = server.complete(**request)["choices"]
+    assert server.metric("tandem:computed_tokens_total") - before < 2 * 65
+    streamed = [e["choices"][0] for e in server.events("/v1/completions", **request, temperature=0)]
+    assert [c["logprobs"] for c in plain] == [c["logprobs"] for c in streamed]

@@ -81,6 +81,7 @@ class ChatCompletion(OpenAIExchange):
         format_name = own["structured_outputs"][0]
         self.choices, self._parsers = turn.prepare(service, body, params, format_name)
         self.grammar_param = turn.grammar_param(params, format_name)
+        self._roles_sent = False
         self._calls_sent = [0] * len(self.choices)
         last = body.messages[-1]
         echoed = body.echo and last["role"] == "assistant"
@@ -92,17 +93,20 @@ class ChatCompletion(OpenAIExchange):
 
     def events(self, delta: Delta) -> bytes:
         choice, chunks = delta.choice, b""
-        if delta.first:
-            # Not sent sooner, so that a client's time to the first chunk is that to a token.
-            role = _streamed(delta, {"role": "assistant", "content": self._echo})
-            chunks = self._chunk(role, self._prompt_details(choice) if delta.index == 0 else None)
+        if not self._roles_sent:
+            # Not sent sooner, so that a client's time to the first chunk is that to a token. All
+            # go at once, because the OpenAI SDK needs to meet the choices in order.
+            self._roles_sent, role = True, {"role": "assistant", "content": self._echo}
+            chunks = b"".join(self._chunk(_streamed(i, role)) for i in range(len(self.choices)))
+        if delta.first and delta.index == 0 and (details := self._prompt_details(choice)):
+            chunks += self._chunk(_streamed(0, {}), details)
         parts = self._parsers[delta.index].feed(delta.text, choice.finish_reason is not None)
-        bodies = [_streamed(delta, self._change(delta.index, part)) for part in parts]
+        bodies = [_streamed(delta.index, self._change(delta.index, part)) for part in parts]
         if self._with_logprobs or self._return_token_ids:
-            bodies = bodies or [_streamed(delta, {})]
+            bodies = bodies or [_streamed(delta.index, {})]
             bodies[0] |= self._token_details(delta)
         if choice.finish_reason:
-            bodies.append(_streamed(delta, {}) | self._ending(delta))
+            bodies.append(_streamed(delta.index, {}) | self._ending(delta))
         for body in bodies:
             chunks += self._chunk(body)
         return chunks
@@ -155,8 +159,8 @@ class ChatCompletion(OpenAIExchange):
         return {"token": self._label(token_id), "logprob": finite(logprob), "bytes": data}
 
 
-def _streamed(delta: Delta, change: dict[str, Any]) -> dict[str, Any]:
-    return {"index": delta.index, "delta": change, "logprobs": None, "finish_reason": None}
+def _streamed(index: int, change: dict[str, Any]) -> dict[str, Any]:
+    return {"index": index, "delta": change, "logprobs": None, "finish_reason": None}
 
 
 def _tool_call(part: Part) -> dict[str, Any]:

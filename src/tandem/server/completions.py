@@ -66,8 +66,8 @@ class Completion(OpenAIExchange):
             if body.echo and (prompt.text is None or params.truncate_prompt_tokens):
                 prompt.text = self._tokenizer.decode(prompt.token_ids) if self._tokenizer else ""
             self.choices += preparer.choices(prompt, params, priority=priority, grammar=grammar)
-        if params.prompt_logprobs is not None:
-            # Here every choice reports them, not only a prompt's first.
+        if params.prompt_logprobs is not None and self.streaming:
+            # Any choice may be the first to stream, so each scores the prompt for itself.
             for choice in self.choices:
                 choice.request = replace(choice.request, prompt_logprobs=params.prompt_logprobs)
         self._echo = body.echo
@@ -75,6 +75,10 @@ class Completion(OpenAIExchange):
         self._offsets = [0] * len(self.choices)
 
     def whole(self, deltas: list[Delta]) -> dict[str, Any]:
+        for delta in deltas:
+            delta.choice.prompt_scores = self.choices[
+                delta.index - delta.choice.index
+            ].prompt_scores
         return self._response([self._choice(delta) for delta in deltas])
 
     def events(self, delta: Delta) -> bytes:
