@@ -176,3 +176,17 @@ def test_static_batching_waits_for_the_whole_batch(policy, overlaps):
         engine.add(request(request_id, prompt(8, request_id), max_tokens))
     drain(engine)
     assert any({1, 2} <= set(plan.ids) for plan in executor.plans) == overlaps
+
+
+@pytest.mark.parametrize("room", [{"rows": 2}, {"pages": 40}], ids=["no-row", "no-pages"])
+@pytest.mark.parametrize(("policy", "most_steps"), [("priority", 15), ("round-robin", 80)])
+def test_a_newcomer_can_take_a_running_requests_place(policy, most_steps, room):
+    engine, executor = fake_engine(policy=policy, **room)
+    for request_id in range(2):
+        engine.add(request(request_id, prompt(100, request_id), max_tokens=200, priority=10))
+    for _ in range(5):
+        engine.step()
+    engine.add(request(2, prompt(450, seed=2), priority=-10))
+    updates = drain(engine)
+    assert next(step for step, plan in enumerate(executor.plans) if 2 in plan.ids) < most_steps
+    assert sum(update.finish_reason == "length" for update in updates) == 3

@@ -43,6 +43,7 @@ class Scheduler:
         self._states: dict[int, RequestState] = {}
         self._running: list[RequestState] = []
         self._waiting: list[tuple[Rank, RequestState]] = []
+        self._turned_away: RequestState | None = None
         self._unannounced: set[int] = set()
         self._arrivals = itertools.count()
         self._totals = EngineStats()
@@ -82,8 +83,9 @@ class Scheduler:
     def plan(self) -> StepPlan | None:
         """The next step, or None if nothing can run until an earlier one is committed."""
         plan = StepPlan()
-        preemptions = self._totals.preemptions
         self._running.sort(key=self._policy.rank)
+        self._make_room()
+        preemptions = self._totals.preemptions
         behind = self._plan_next_tokens(plan)
         # Admitting right after a preemption would take back the pages that it freed.
         self._plan_chunks(plan, behind, admitting=self._totals.preemptions == preemptions)
@@ -242,13 +244,27 @@ class Scheduler:
         """Adds a page, preempting from the worst rank up. False if that reached this request."""
         while (pages := self._pool.reserve(1)) is None:
             victim = self._running[-1]
-            self._vacate(victim)
-            self._enqueue(victim)
-            self._totals.preemptions += 1
+            self._preempt(victim)
             if victim is state:
                 return False
         state.pages += pages
         return True
+
+    def _make_room(self) -> None:
+        waiting, displaces = self._first_waiting(), self._policy.displaces
+        if waiting and displaces and waiting is self._turned_away:
+            victims = (state for state in reversed(self._running) if displaces(waiting, state))
+            if not self._has_room_for(waiting) and (victim := next(victims, None)):
+                self._preempt(victim)
+
+    def _has_room_for(self, state: RequestState) -> bool:
+        pages = self._pool.free + self._pool.cached
+        return bool(self._free_rows) and state.length <= pages * PAGE_SIZE
+
+    def _preempt(self, state: RequestState) -> None:
+        self._vacate(state)
+        self._enqueue(state)
+        self._totals.preemptions += 1
 
     def _enqueue(self, state: RequestState) -> None:
         heapq.heappush(self._waiting, (self._policy.rank(state), state))
@@ -266,8 +282,11 @@ class Scheduler:
 
     def _admit(self) -> RequestState | None:
         """Starts the first waiting request, if there is room for the tokens that it has so far."""
-        state = self._first_waiting() if self._free_rows else None
+        state = self._first_waiting()
         if state is None or state.length > len(state.tokens):  # Its last token is still in flight.
+            return None
+        self._turned_away = state
+        if not self._free_rows:
             return None
         hits = self._pool.match(state.page_keys(0, state.skippable_pages))
         fresh = self._pool.reserve(-(-state.length // PAGE_SIZE) - len(hits))
@@ -276,6 +295,7 @@ class Scheduler:
             return None
         heapq.heappop(self._waiting)
         self._running.append(state)
+        self._turned_away, state.admitted_length = None, state.length
         state.row, state.pages = self._free_rows.pop(), hits + fresh
         state.computed, state.published = len(hits) * PAGE_SIZE, len(hits)
         if state.admission is None:

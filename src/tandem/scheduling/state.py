@@ -14,6 +14,7 @@ class RequestState:
         "_keys",
         "_root_key",
         "admission",
+        "admitted_length",
         "arrival",
         "arrival_seconds",
         "arrival_work",
@@ -54,6 +55,7 @@ class RequestState:
         self.arrival_work = work
         self.arrival_seconds = seconds
         self.last_served = work
+        self.admitted_length = 0
         self.admission: Admission | None = None
 
         scoring = request.prompt_logprobs is not None

@@ -21,7 +21,7 @@ class Speculator:
     def wants_turn(self) -> bool:
         """Drafting needs every earlier token on the host, which stops steps from overlapping.
 
-        So the longer turns go by without a draft, the rarer they get.
+        So the more turns go by without a right draft, the rarer they get.
         """
         self._rest -= 1
         return self._rest < 0
@@ -48,8 +48,8 @@ class Speculator:
             if token_ids and scheduler.add_drafts(plan, entry, token_ids):
                 self._round[entry] = state, offers[request_id].kind
 
-        self._idle_turns = 0 if plan.drafts else self._idle_turns + 1
-        self._rest = min(self._idle_turns**2 // 4, _LONGEST_REST)
+        self._idle_turns += 1
+        self._rest = 0 if self.fixed_length else min(self._idle_turns**2 // 4, _LONGEST_REST)
 
     def observe(self, plan: StepPlan, result: StepResult, seconds: float) -> None:
         self._controller.record_step(sum(plan.counts), seconds, bool(plan.drafts))
@@ -59,6 +59,8 @@ class Speculator:
                 accepted, drafted = len(token_ids) - 1, len(plan.drafts[entry])
                 self._controller.record_round(state.request.id, kind, accepted, drafted)
                 self.drafter.accept(state, accepted)
+                if accepted:
+                    self._idle_turns = self._rest = 0
 
     def forget(self, request_id: int) -> None:
         self._controller.forget(request_id)
