@@ -36,7 +36,7 @@ find_package(nanobind CONFIG REQUIRED)
 add_compile_options(-ffp-contract=off -fno-math-errno -fno-strict-aliasing)
 if(TANDEM_SANITIZE)
   add_compile_definitions(TANDEM_SANITIZE)
-  add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_compile_options(-Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
