@@ -3,14 +3,16 @@ from pathlib import Path
 
 import pytest
 
-PAGE = Path(__file__).parents[2] / "docs" / "python-api.md"
-EXAMPLES = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
+ROOT = Path(__file__).parents[2]
+PAGES = (ROOT / "README.md").read_text() + (ROOT / "docs" / "python-api.md").read_text()
+EXAMPLES = re.findall(r"```python\n(.*?)```", PAGES, re.DOTALL)
+PRINTED = [r" Paris\.\n", r" Paris\.\n.+", r".*\S", r"(posi|nega)tive\n"]
 
 
 @pytest.mark.parametrize(
     ("example", "printed"),
-    list(zip(EXAMPLES, [r" Paris\.\n.+", r".*\S", r"(posi|nega)tive\n"], strict=True)),
-    ids=["LLM", "AsyncLLM", "structured"],
+    list(zip(EXAMPLES, PRINTED, strict=True)),
+    ids=["README", "LLM", "AsyncLLM", "structured"],
 )
 def test_the_examples_run(example, printed, real_model, capsys):
     exec(example.replace('"HuggingFaceTB/SmolLM2-135M-Instruct"', repr(real_model)), {})
