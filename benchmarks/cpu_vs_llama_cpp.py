@@ -67,7 +67,7 @@ def tandem_rate(engine: Engine, load: Workload) -> float:
     return tokens / seconds_for(engine, tokens) if tokens else load.prompt / prefill
 
 
-def tandem_sweep(engine: Engine, most: int = 32, steps: int = 2) -> dict[int, float]:
+def tandem_sweep(engine: Engine, most: int = 32, steps: int = 6) -> dict[int, float]:
     ids = add_requests(engine, most, 16, 2 + most * steps)
     seconds_for(engine, most)
     rates = {}
