@@ -31,9 +31,9 @@ from tandem.placement.links import Listener
 from tandem.units import parse_bytes
 
 ROOM = 128
+"""Tokens that a request may generate."""
 TRIAL_ROUNDS = 3
 """Untimed, so that the engine has compared both counts of micro-batches before it chooses."""
-"""Tokens that a request may generate."""
 MODES = {"one micro-batch": 1, "two micro-batches": 2, "chosen by step": None}
 
 

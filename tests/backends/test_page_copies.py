@@ -79,6 +79,35 @@ def test_values_are_rounded_to_the_pools_type(device, dtype, head_dim, tiny_mode
     np.testing.assert_array_equal(exported, values.astype(np.float32).astype(stored))
 
 
+def test_copies_that_no_one_waits_for_take_effect_in_order(device, tiny_model):
+    """Some share pages, some share host memory, and long ones are followed by short ones."""
+    driver = Driver(tiny_model("llama"), device, pages=2048 if device == "cuda" else 64)
+    backend, count, rng = driver.backend, driver.page_count, np.random.default_rng(0)
+    size = exported_page_bytes(driver.config, backend.kv_dtype)
+    memory = rng.integers(0x30, 0x3C, (count, size), np.uint8)
+    backend.pin(memory)
+    expected, pool = memory.copy(), memory.copy()
+    lengths = rng.choice([1, count // 8, count // 2], 60)
+    moves = [(rng.integers(count - n), rng.permutation(count)[:n], rng.random()) for n in lengths]
+
+    copies = [backend.import_pages(range(count), memory.ravel(), backend.kv_dtype)]
+    for first, pages, chance in moves:
+        run = memory[first : first + len(pages)].ravel()
+        if chance < 0.5:
+            copies.append(backend.export_pages(pages, run))
+        else:
+            copies.append(backend.import_pages(pages, run, backend.kv_dtype))
+    for first, pages, chance in moves:
+        if chance < 0.5:
+            expected[first : first + len(pages)] = pool[pages]
+        else:
+            pool[pages] = expected[first : first + len(pages)]
+    for copy in copies:
+        copy.synchronize()
+    assert np.array_equal(memory, expected)
+    assert np.array_equal(export(driver, range(count)), pool.ravel())
+
+
 def test_the_cpu_converts_every_bfloat16(tiny_model):
     driver = Driver(tiny_model("llama"), "cpu")
     values = np.arange(1 << 16, dtype=np.uint16).view(ml_dtypes.bfloat16)

@@ -76,11 +76,10 @@ def test_every_kernel_compiles_and_fits(tiny_model, monkeypatch, architecture, o
     monkeypatch.setattr(Gpu, "open", lambda *args, **kwargs: gpu)
     monkeypatch.setattr(Gpu, "upload", lambda self, array: torch.from_numpy(array))
     monkeypatch.setattr(Launcher, "_load", lambda self, kernels, pool: compiled.extend(kernels))
-    monkeypatch.setattr("tandem.backends.cuda.backend.PageCopier", lambda *args: None)
     monkeypatch.setattr(CudaProgram, "warm_up", lambda self: None)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2**30, 2**30))
-    for name in ("set_device", "synchronize"):
-        monkeypatch.setattr(torch.cuda, name, lambda *args: None)
+    for name in ("set_device", "synchronize", "Stream"):
+        monkeypatch.setattr(torch.cuda, name, lambda *args, **kwargs: None)
 
     step_tokens = 8 if gpu.hopper else 96  # Hopper has many more kinds of tile, and runs them too.
     sizes = {"rows": 4, "step_tokens": step_tokens}
@@ -91,7 +90,7 @@ def test_every_kernel_compiles_and_fits(tiny_model, monkeypatch, architecture, o
         Driver(tiny_model("qwen3"), "cuda", enforce_eager=True, **sizes, **options)
     Driver(tiny_model("qwen3"), "cuda", enforce_eager=True, **sizes, **options)
     names = {kernel.name for kernel in compiled}
-    assert {"product_kernel", "attention_kernel", "draw_kernel"} <= names
+    assert {"product_kernel", "attention_kernel", "draw_kernel", "page_kernel"} <= names
     assert ("prompt_attention_kernel" in names) == gpu.hopper
     for kernel in compiled:
         assert f".target sm_{architecture}" in kernel.asm["ptx"]

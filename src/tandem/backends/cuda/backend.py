@@ -46,7 +46,6 @@ class CudaBackend(CudaOps):
         self.kv_dtype = "fp8" if options.kv_cache_dtype.startswith("fp8") else "bfloat16"
         self._kv_dtype = torch.uint8 if self.kv_dtype == "fp8" else torch.bfloat16
         self.page_bytes = exported_page_bytes(config, self.kv_dtype)
-        self._copier: PageCopier | None = None
 
     def kv_budget(self) -> int:
         torch.cuda.empty_cache()
@@ -59,7 +58,7 @@ class CudaBackend(CudaOps):
         config = self.config
         shape = config.layers, pages, config.kv_heads, 2, PAGE_SIZE, config.head_dim
         pool = torch.empty(shape, dtype=self._kv_dtype, device=self.device)
-        self._copier = PageCopier(self.launch.gpu, pool)
+        self.copier = PageCopier(self.launch, pool)
         return [
             LayerCache(pool[layer], window, last=layer == config.layers - 1)
             for layer, window in enumerate(config.windows)
@@ -70,19 +69,19 @@ class CudaBackend(CudaOps):
         pin(memory)
 
     def export_pages(self, pages: Sequence[int], out: np.ndarray) -> Copy:
-        assert self._copier
-        return self._copier.export_pages(pages, out)
+        assert self.copier
+        return self.copier.export_pages(pages, out)
 
     def import_pages(self, pages: Sequence[int], data: np.ndarray, dtype: str) -> Copy:
-        assert self._copier
-        return self._copier.import_pages(pages, data, dtype)
+        assert self.copier
+        return self.copier.import_pages(pages, data, dtype)
 
     def write_rows(
         self, joined: Sequence[Joined], pages: Sequence[PageRun], tokens: Sequence[TokenRun] = ()
     ) -> None:
         torch.cuda.set_device(self.device)
-        if self._copier:
-            self._copier.wait_for(pages)
+        if self.copier:
+            self.copier.wait_for(pages)
         self.rows.write(joined, pages, tokens)
 
     @explain_no_memory("the CUDA graphs", _SMALLER_POOL)

@@ -12,6 +12,7 @@ from tandem.backends.cuda.kernels.copies import pick_kernel
 from tandem.backends.cuda.kernels.norm import embed_kernel, rms_norm_kernel
 from tandem.backends.cuda.launch import Launcher
 from tandem.backends.cuda.memory import explain_no_memory
+from tandem.backends.cuda.pages import PageCopier
 from tandem.backends.cuda.products import Ending, Products, store_in
 from tandem.backends.cuda.rows import Rows
 from tandem.backends.cuda.sampler import Sampler
@@ -27,6 +28,7 @@ from tandem.backends.ops import Linear
 from tandem.checkpoints.types import ModelConfig, Tensor
 from tandem.errors import OptionError
 from tandem.options import EngineOptions
+from tandem.scheduling.plan import PageRun
 
 _loads_weights = explain_no_memory("the weights", "try --quantization fp8, or a smaller model")
 
@@ -68,6 +70,7 @@ class CudaOps:
         self.launch, self.config, self.limits, self.options = launch, config, limits, options
         self.device = device = launch.gpu.device
         self.rows = Rows(launch, limits)
+        self.copier: PageCopier | None = None
         self.attention = Attention(launch, config, limits, self.rows, options)
         self.sampler = Sampler(launch, config.vocab_size, limits, self.rows, self.attention.step)
         widest = max(3 * config.heads * config.head_dim, 2 * config.ffn_size, config.hidden_size)
@@ -84,6 +87,12 @@ class CudaOps:
 
         self.tokens, self.mix, self.picks = 0, Mix.CHUNKS, 0
         """The sizes to launch for: the first two before the layers, the last before the head."""
+
+    def compile_writes(self) -> None:
+        """Under `compile_only`: the kernels that write rows and pages between steps."""
+        self.rows.write([], [PageRun(0, 0, [0])])
+        if self.copier:
+            self.copier.compile()
 
     @_loads_weights
     def pack_norm(self, weight: Tensor) -> torch.Tensor:

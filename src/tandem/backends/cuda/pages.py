@@ -1,76 +1,118 @@
-"""Pages to and from the host, on a stream of their own, so that steps go on meanwhile.
+"""Pages to and from the host, on streams of their own, so that steps go on meanwhile.
 
-A copy starts after the steps that came before it. A later step waits for it only if one of its rows
-is given a page that the copy touches.
+A copy has two legs: a kernel between the pool and a buffer, and a transfer between that buffer and
+the host. The kernels run in order, each after the steps that came before it, and a later step waits
+for one only if a row is given a page that it touches. Transfers wait for each other only where they
+share host memory, so the link works both ways at once, and does not pause for the kernels.
 """
 
+import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from tandem.backends.cuda.launch import Gpu
+from tandem.backends.cuda.kernels.copies import page_kernel
+from tandem.backends.cuda.launch import Launcher
 from tandem.scheduling.plan import PageRun
+
+_STREAMS_EACH_WAY = 2
+"""One's kernel runs during the other's transfer. Each reuses its own buffer."""
+
+
+class _Copy(NamedTuple):
+    pages: set[int]
+    addresses: range
+    """In the host's memory."""
+    left_pool: torch.cuda.Event
+    done: torch.cuda.Event
 
 
 class PageCopier:
-    def __init__(self, gpu: Gpu, pool: torch.Tensor) -> None:
-        self._gpu = gpu
-        self._dtype = pool.dtype
-        self._shape = pool.shape[0], *pool.shape[2:]
-        # [pages, layers, words]: indexing moves wide elements several times faster.
-        self._words = pool.flatten(2).view(torch.int64).transpose(0, 1)
-        self._stream = torch.cuda.Stream()
-        self._under_way: deque[tuple[set[int], torch.cuda.Event]] = deque()
+    def __init__(self, launch: Launcher, pool: torch.Tensor) -> None:
+        self._launch, self._pool, self._device = launch, pool, launch.gpu.device
+        self._outward, self._inward = (
+            itertools.cycle([torch.cuda.Stream(priority=-1) for _ in range(_STREAMS_EACH_WAY)])
+            for _ in range(2)
+        )
+        self._under_way: deque[_Copy] = deque()
+
+    def compile(self) -> None:
+        self._launch_kernel(self._pool.new_zeros(1, dtype=torch.int32), self._pool, False)
 
     def export_pages(self, pages: Sequence[int], out: np.ndarray) -> torch.cuda.Event:
-        with self._copying(pages) as (indices, done):
-            stored = self._as_pages(self._words[indices].contiguous(), self._dtype)
-            _reorder_keys(stored, (-1, 2))
-            torch.from_numpy(out).copy_(stored.view(torch.uint8).flatten(), non_blocking=True)
-        return done
+        steps = torch.cuda.current_stream(self._device)
+        with self._copying(next(self._outward), pages, out) as (copy, indices):
+            buffer = torch.empty(len(out), dtype=torch.uint8, device=self._device)
+            self._move(copy, steps, indices, buffer.view(self._pool.dtype), outward=True)
+            self._wait_for_memory(copy)
+            torch.from_numpy(out).copy_(buffer, non_blocking=True)
+        return copy.done
 
     def import_pages(self, pages: Sequence[int], data: np.ndarray, dtype: str) -> torch.cuda.Event:
-        with self._copying(pages) as (indices, done):
-            raw = torch.from_numpy(data).to(self._gpu.device, non_blocking=True, copy=True)
-            given = torch.uint8 if dtype == "fp8" else getattr(torch, dtype)
-            stored = self._as_pages(raw, given).to(self._dtype)
-            _reorder_keys(stored, (2, -1))
-            self._words[indices] = stored.flatten(2).view(torch.int64)
-        return done
+        steps = torch.cuda.current_stream(self._device)
+        with self._copying(next(self._inward), pages, data) as (copy, indices):
+            self._wait_for_memory(copy)
+            raw = torch.from_numpy(data).to(self._device, non_blocking=True, copy=True)
+            buffer = raw.view(torch.uint8 if dtype == "fp8" else getattr(torch, dtype))
+            self._move(copy, steps, indices, buffer.to(self._pool.dtype), outward=False)
+        return copy.done
 
     def wait_for(self, runs: Iterable[PageRun]) -> None:
         """Makes later steps wait for the copies that touch these pages."""
         self._forget_finished()
         if self._under_way:
             wanted = {page for run in runs for page in run.pages}
-            for pages, done in reversed(self._under_way):
-                if not wanted.isdisjoint(pages):
-                    torch.cuda.current_stream().wait_event(done)
+            for copy in reversed(self._under_way):
+                if not wanted.isdisjoint(copy.pages):
+                    copy.left_pool.wait()
                     break
 
     @contextmanager
-    def _copying(self, pages: Sequence[int]) -> Iterator[tuple[torch.Tensor, torch.cuda.Event]]:
-        torch.cuda.set_device(self._gpu.device)
+    def _copying(
+        self, stream: torch.cuda.Stream, pages: Sequence[int], memory: np.ndarray
+    ) -> Iterator[tuple[_Copy, torch.Tensor]]:
+        torch.cuda.set_device(self._device)
         self._forget_finished()
-        self._stream.wait_stream(torch.cuda.current_stream())
-        done = torch.cuda.Event()
-        with torch.cuda.stream(self._stream):
-            yield self._gpu.upload(np.array(pages, np.int64)), done
-            done.record()
-        self._under_way.append((set(pages), done))
+        addresses = range(start := memory.ctypes.data, start + memory.nbytes)
+        copy = _Copy(set(pages), addresses, torch.cuda.Event(), torch.cuda.Event())
+        with torch.cuda.stream(stream):
+            yield copy, self._launch.gpu.upload(np.array(pages, np.int32))
+            copy.done.record(stream)
+        self._under_way.append(copy)
+
+    def _wait_for_memory(self, copy: _Copy) -> None:
+        own = copy.addresses
+        for other in self._under_way:
+            if other.addresses.start < own.stop and own.start < other.addresses.stop:
+                other.done.wait()
+
+    def _move(
+        self,
+        copy: _Copy,
+        steps: torch.cuda.Stream,
+        indices: torch.Tensor,
+        buffer: torch.Tensor,
+        outward: bool,
+    ) -> None:
+        if buffer.numel() != len(indices) * self._pool[:, 0].numel():
+            raise ValueError(f"{buffer.numel():,} values are not {len(indices)} pages")
+        stream = torch.cuda.current_stream()
+        stream.wait_stream(steps)
+        if self._under_way:
+            self._under_way[-1].left_pool.wait(stream)
+        self._launch_kernel(indices, buffer, outward)
+        copy.left_pool.record(stream)
+
+    def _launch_kernel(self, indices: torch.Tensor, buffer: torch.Tensor, outward: bool) -> None:
+        layers, pages, heads, *_, head_dim = self._pool.shape
+        arguments = self._pool, pages, indices, buffer, int(outward), heads
+        grid = len(indices), layers * heads
+        self._launch(page_kernel, grid, *arguments, HEAD_DIM=head_dim, first=True)
 
     def _forget_finished(self) -> None:
-        while self._under_way and self._under_way[0][1].query():
+        while self._under_way and self._under_way[0].done.query():
             self._under_way.popleft()
-
-    def _as_pages(self, raw: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        return raw.view(dtype).view(-1, *self._shape)
-
-
-def _reorder_keys(pages: torch.Tensor, split: tuple[int, int]) -> None:
-    """The pool keeps the two dimensions that turn together side by side; see `weights.py`."""
-    keys = pages[:, :, :, 0]
-    keys.copy_(keys.unflatten(-1, split).transpose(-1, -2).contiguous().flatten(-2))

@@ -17,7 +17,6 @@ from tandem.backends.cuda.launch import capture_graph
 from tandem.backends.cuda.ops import CudaOps, Stream
 from tandem.backends.cuda.sampler import read_scores
 from tandem.backends.cuda.tiles import ROW_CLASSES
-from tandem.scheduling.plan import PageRun
 
 _GRAPH_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 1024, 64))
 _GRAPH_SIZES += tuple(range(1024, 2049, 128))
@@ -47,7 +46,7 @@ class CudaProgram:
     def compile(self) -> None:
         """Every kernel variant that any step can need, so that no request waits for one."""
         with self._ops.launch.compile_only():
-            self._ops.rows.write([], [PageRun(0, 0, [0])])
+            self._ops.compile_writes()
             for tokens in row_classes_up_to(self._limits.step_tokens):
                 self.run_layers(tokens, Mix.CHUNKS)
             for picks in row_classes_up_to(self._limits.rows):

@@ -15,7 +15,6 @@ from tandem.backends.cuda.ops import Buffers, CudaOps, Stream
 from tandem.backends.cuda.products import store_in
 from tandem.backends.cuda.program import padded, row_classes_up_to
 from tandem.backends.ops import Stages
-from tandem.scheduling.plan import PageRun
 
 _MOST_GRAPH_TOKENS = 256
 
@@ -124,7 +123,7 @@ class CudaAttention(_Crossing):
         self._caches = caches
         self._batch: Batch | None = None
         with ops.launch.compile_only():
-            ops.rows.write([], [PageRun(0, 0, [0])])
+            ops.compile_writes()
             for cache in caches:
                 self._launch(cache, 1, Mix.CHUNKS)
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tandem.backends.cuda.kernels.common import start_next_kernel, wait_for_inputs, widen
+from tandem.backends.cuda.kernels.common import PAGE, start_next_kernel, wait_for_inputs, widen
 from tandem.backends.cuda.layout import PICK_FIELDS
 
 
@@ -53,3 +53,26 @@ def pick_kernel(
     _copy_row(attended, token, pick, ATTENDED)
     norms = tl.arange(0, triton.next_power_of_2(NORMS))
     tl.store(squares + norms * squares_stride + pick, 0, norms < NORMS)
+
+
+@triton.jit(do_not_specialize=["pool_pages", "outward", "heads"])
+def page_kernel(
+    pool, pool_pages, pages, buffer, outward, heads, HEAD_DIM: tl.constexpr, CHAINED: tl.constexpr
+):
+    """One block per page, layer and head, between the pool and the layout of `backends/pages.py`.
+
+    The pool keeps the two dimensions of a key that turn together side by side; see `weights.py`.
+    """
+    wait_for_inputs(CHAINED)
+    number, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    layer, head = (part // heads).to(tl.int64), part % heads
+    page, SIZE = tl.load(pages + number), 2 * PAGE * HEAD_DIM
+    line = tl.arange(0, 2 * PAGE)[:, None]
+    dim = tl.arange(0, triton.next_power_of_2(HEAD_DIM))[None, :]
+    pool += ((layer * pool_pages + page) * heads + head) * SIZE + line * HEAD_DIM + dim
+    buffer += (number * tl.num_programs(1) + part) * SIZE + line * HEAD_DIM
+    buffer += tl.where(line < PAGE, dim // 2 + dim % 2 * (HEAD_DIM // 2), dim)
+    if outward:
+        tl.store(buffer, tl.load(pool, dim < HEAD_DIM), dim < HEAD_DIM)
+    else:
+        tl.store(pool, tl.load(buffer, dim < HEAD_DIM), dim < HEAD_DIM)
