@@ -18,7 +18,7 @@ def test_the_fit_finds_a_device_from_its_timings(tmp_path):
     samples = []
     for shape in profiler._SMALL_SHAPES:
         model = read_size(EngineOptions(model=shape.write(tmp_path)))
-        for requests, context, new in profiler._SMALL_TRIALS:
+        for requests, context, new, _ in profiler._SMALL_TRIALS:
             for cores in 32, 64:
                 step = StepShape.of([context] * requests, [new] * requests)
                 sample = profiler.Sample(model, cores, step, 0)
@@ -34,6 +34,7 @@ def test_a_probe_times_the_step_that_was_asked_for(tmp_path, device):
     probe = Probe(EngineOptions(model=model, load_format="dummy", device=device, **limits))
     assert probe.time(Trial(3, 64), 3)[0] == StepShape.of([66] * 3, [1] * 3)
     assert probe.time(Trial(1, 256, 40), 3)[0] == StepShape.of([256], [40])
+    assert probe.time(Trial(2, 64, joining=30), 3)[0] == StepShape.of([66, 66, 0], [1, 1, 30])
 
 
 def test_a_plan_uses_the_profile_that_was_measured(run, shapes, monkeypatch):

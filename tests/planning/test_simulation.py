@@ -56,7 +56,8 @@ def tpot(timing):
 
 def test_one_request_takes_its_steps(setup):
     [timing], cost = serve(setup(), SINGLE, [Job(2000, 101)], 1), GPU.step_cost(setup().model)
-    prompt = GPU.launch_overhead + cost.seconds(StepShape.of([0], [2000]))
+    prompt = GPU.launch_overhead + 2000 * GPU.admission_overhead
+    prompt += cost.seconds(StepShape.of([0], [2000]))
     assert timing.ttft == pytest.approx(prompt, rel=0.01)
     assert tpot(timing) == pytest.approx(cost.seconds(StepShape(1, 1, 2050)), rel=0.001)
     assert 15e9 / GPU.bandwidth < tpot(timing) < 1.2 * 15e9 / GPU.bandwidth

@@ -67,6 +67,7 @@ class DeviceProfile:
     copy_bandwidth: float
     step_overhead: float
     launch_overhead: float
+    admission_overhead: float
     layer_overhead: float
     request_overhead: float
     split_overhead: float

@@ -58,6 +58,8 @@ class Trial(NamedTuple):
     requests: int
     context: int
     new: int = 1
+    joining: int = 0
+    """The length of a prompt that also arrives for each step."""
 
 
 class Probe:
@@ -67,9 +69,9 @@ class Probe:
         """Bytes a second, from the host's memory into the KV pool."""
         self._engine = engine = engine or start_engine(options)
         self._ids, self._leases = itertools.count(), list[Lease]()
-        self._steps: list[tuple[StepShape, float]] = []
-        engine.observer = lambda plan, _, collected: self._steps.append(
-            (StepShape.of(plan.starts, plan.counts), collected)
+        self._steps: list[tuple[StepShape, float, float]] = []
+        engine.observer = lambda plan, launched, collected: self._steps.append(
+            (StepShape.of(plan.starts, plan.counts), launched, collected)
         )
         # These bytes make small, finite numbers in every type that a pool can have.
         size = max(COPY_BYTES // engine.info.page_bytes, 1), engine.info.page_bytes
@@ -80,28 +82,46 @@ class Probe:
         """A prompt is one step. Otherwise, the median of `steps`, with the host's work between."""
         engine, length = self._engine, trial.context + trial.new
         tokens = 1 if trial.new > 1 else steps + 2
-        for number in itertools.islice(self._ids, trial.requests):
-            prompt = np.random.default_rng(number).integers(1000, size=length).tolist()
-            engine.add(Request(id=number, token_ids=prompt, prompt_len=length, max_tokens=tokens))
+        for _ in range(trial.requests):
+            engine.add(request := self._request(length, tokens))
             if trial.context:
-                engine.scheduler.expect(number, self)
+                engine.scheduler.expect(request.id, self)
         if trial.context:
             self._context = trial.context
             engine.step()
             self._fill_contexts()
-        self._steps, started = [], time.monotonic()
+        self._steps = []
+        joining = [self._request(trial.joining, 1) for _ in range(tokens) if trial.joining]
+        while engine.busy:
+            if joining:
+                engine.add(joining.pop())
+            engine.step()
+        shapes, starts, ends = zip(*self._steps, strict=True)
+        if trial.new > 1:
+            return shapes[0], ends[0] - starts[0]
+        return shapes[len(shapes) // 2], float(np.median(np.diff(ends[:-1])))
+
+    def time_admission(self, length: int) -> float:
+        """On a GPU: the host's time to take a prompt in and launch its step."""
+        engine, request = self._engine, self._request(length, 1)
+        started = time.monotonic()
+        engine.add(request)
+        engine.step()
+        seconds = time.monotonic() - started
         while engine.busy:
             engine.step()
-        shapes, ends = zip(*self._steps, strict=True)
-        if trial.new > 1:
-            return shapes[0], ends[0] - started
-        return shapes[len(shapes) // 2], float(np.median(np.diff(ends[:-1])))
+        return seconds
 
     def offer(self, state: RequestState, first: int) -> int:
         return self._context // PAGE_SIZE
 
     def start(self, lease: Lease) -> None:
         self._leases.append(lease)
+
+    def _request(self, length: int, tokens: int) -> Request:
+        number = next(self._ids)
+        prompt = np.random.default_rng(number).integers(1000, size=length).tolist()
+        return Request(id=number, token_ids=prompt, prompt_len=length, max_tokens=tokens)
 
     def _fill_contexts(self) -> None:
         """Copying pages in is far quicker than computing them, and it times the copies."""

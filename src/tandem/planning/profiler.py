@@ -37,9 +37,13 @@ _SMALL_TRIALS += [Trial(1, 0, 64), Trial(1, 0, 256), Trial(1, 1536, 256)]
 _HALF_TRIALS = [Trial(1, 64), Trial(16, 64), Trial(1, 0, 256)]
 """On half of a CPU's cores: from a step bound by reading to one bound by arithmetic."""
 _LARGE_SHAPES = Shape(24, 2048, 8192, 32, 8, 128256), Shape(8, 4096, 14336, 32, 8, 128256)
-_LARGE_TRIALS = [Trial(count, 128) for count in (1, 8, 32, 64, 128, 256)]
-_LARGE_TRIALS += [Trial(1, 8192), Trial(32, 2048)]
-_LARGE_TRIALS += [Trial(1, 0, 512), Trial(4, 0, 512), Trial(1, 0, 8192), Trial(1, 8192, 2048)]
+_LARGE_TRIALS = [Trial(count, 128) for count in (1, 6, 20, 50, 100, 210)]
+_LARGE_TRIALS += [Trial(1, 8192), Trial(32, 2048), Trial(1, 0, 8192), Trial(1, 8192, 2000)]
+_LARGE_TRIALS += [Trial(30, 512, joining=120), Trial(90, 256, joining=240)]
+_LARGE_TRIALS += [Trial(20, 1024, joining=520), Trial(140, 256, joining=760)]
+_LARGE_TRIALS += [Trial(8, 512, joining=1500)]
+"""Few are powers of 2: those fill a GPU's tiles exactly, as a server's steps seldom do."""
+_ADMITTED = 64, 2048
 _FITTED = (
     "bandwidth",
     "flops",
@@ -65,8 +69,7 @@ class Sample(NamedTuple):
     seconds: float
 
     def predicted(self, device: DeviceProfile) -> float:
-        cost = device.on_cores(self.cores, self.cores).step_cost(self.model)
-        return cost.seconds(self.shape) + device.launch_overhead * (self.shape.pairs > 0)
+        return device.on_cores(self.cores, self.cores).step_cost(self.model).seconds(self.shape)
 
 
 def measure_machine(flags: Sequence[str] = (), seconds: float = 40) -> Profile:
@@ -104,7 +107,6 @@ def measure_machine(flags: Sequence[str] = (), seconds: float = 40) -> Profile:
 def fit(device: DeviceProfile, samples: Sequence[Sample]) -> DeviceProfile:
     """The least squared error of the logarithms, by damped Gauss-Newton from the given figures."""
     names = _FITTED + _HALVES * any(sample.cores < device.cores for sample in samples)
-    names += ("launch_overhead",) * (device.backend == "cuda")
     least, most = np.log([_RANGES.get(name, (1e-12, 1e18)) for name in names]).T
     usual = point = np.log([getattr(device, name) for name in names])
 
@@ -165,6 +167,8 @@ def _measure(
     ]
     device = fit(device, samples)
     device = replace(device, copy_bandwidth=statistics.median(probes[0][0].copy_rates))
+    if large:
+        device = _with_host_times(device, probes[0][0])
     misses = [abs(sample.predicted(device) / sample.seconds - 1) for sample in samples]
     for sample in samples:
         log.debug("%s %s: %.6f s, fit %.6f", *sample[1:], sample.predicted(device))
@@ -191,6 +195,12 @@ def _measure(
         shared_memory=True,
     )
     return replace(device, split_overhead=overhead), link
+
+
+def _with_host_times(device: DeviceProfile, probe: Probe) -> DeviceProfile:
+    short, long = np.median([list(map(probe.time_admission, _ADMITTED)) for _ in range(15)], axis=0)
+    per_token = max(float(long - short), 0) / (_ADMITTED[1] - _ADMITTED[0])
+    return replace(device, launch_overhead=float(short), admission_overhead=per_token)
 
 
 def _cpu_name() -> str:

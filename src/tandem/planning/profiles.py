@@ -83,6 +83,7 @@ _FIELDS = {
         "copy_bandwidth": _SPEED,
         "step_overhead": _TIME,
         "launch_overhead": _TIME,
+        "admission_overhead": _TIME,
         "layer_overhead": _TIME,
         "request_overhead": _TIME,
         "split_overhead": _TIME,
@@ -105,7 +106,7 @@ _CPU_ONLY = ("cores", "half_cores_bandwidth", "half_cores_flops")
 
 def make_device(name: str, **given: Any) -> DeviceProfile:
     """Lowers a data sheet's peaks, and fills in what is missing, as on the measured devices."""
-    on_cpu = given["backend"] == "cpu"
+    on_cpu, has_host = given["backend"] == "cpu", KINDS[given["backend"]].name == "cuda"
     if given["source"] == "data sheet":
         reached = {"bandwidth": 0.75 if on_cpu else 0.91, "flops": 0.87, "copy_bandwidth": 0.7}
         given |= {key: given[key] * share for key, share in reached.items() if key in given}
@@ -116,7 +117,8 @@ def make_device(name: str, **given: Any) -> DeviceProfile:
         "attention_flops": 0.45 * given["flops"],
         "copy_bandwidth": min(given["bandwidth"] / 2, 22e9),
         "step_overhead": 100e-6 if on_cpu else 10e-6,
-        "launch_overhead": 1.2e-3 if KINDS[given["backend"]].name == "cuda" else 0,
+        "launch_overhead": 1.2e-3 * has_host,
+        "admission_overhead": 0.4e-6 * has_host,
         "layer_overhead": 55e-6 if on_cpu else 20e-6,
         "request_overhead": 5e-6 if on_cpu else 0.5e-6,
         "split_overhead": 200e-6,

@@ -113,8 +113,9 @@ class SimulatedWorker:
                 leap.steps = begun
                 self._clock.at(leap.end, lambda: self._finish(leap))
 
-    def _launch(self, planned_already: bool = False) -> None:
-        plan, started = self._plan() if planned_already else None, self._clock.now
+    def _launch(self, head_start: float = 0.0) -> None:
+        """A GPU's host has a `head_start`: it plans and launches a step while the last one runs."""
+        plan, started = self._plan() if head_start else None, self._clock.now
         news, waking = bool(self._inbox), not (plan or self._drafted)
         self._read_inbox()
         while not plan and len(self.scheduler) and not self.scheduler.stalled:
@@ -126,8 +127,10 @@ class SimulatedWorker:
             self._save_while_idle()
             self._awake, self._drafted, self._drafts_from = False, False, 0.0
             return
-        if waking and self.executor.overlaps:
-            started += self.device.launch_overhead
+        if (waking or plan.joined) and self.executor.overlaps:
+            admitted = sum(len(join.token_ids) for join in plan.joined)
+            host = self.device.launch_overhead + admitted * self.device.admission_overhead
+            started += host if waking else max(host - head_start, 0)
         if self._tier:
             started = max(started, self._copies.ready_at(plan))
             self._tier.save_ahead(sum(plan.counts))
@@ -200,7 +203,7 @@ class SimulatedWorker:
             self.spent_on_prompts[cause] += seconds * (leap.shape.pairs > 0)
         self._report(self, plan, scheduler.commit(plan, StepResult(tokens)))
         self._drafted = bool(leap.pace.drafts)
-        self._launch(planned_already=self.executor.overlaps and not self._drafted)
+        self._launch(leap.pace.seconds * (self.executor.overlaps and not self._drafted))
 
     def _open_tier(self, size: int) -> HostTier:
         """With pages of one byte, since nothing is kept in them."""
