@@ -52,6 +52,24 @@ def test_pages_are_recomputed_where_that_is_quicker():
     assert [cached_tokens(engine, prompt(65, seed)) for seed in (0, 1, 0)] == [0, 0, 0]
 
 
+@pytest.mark.parametrize(
+    ("seconds_per_copy", "restored"), [(0.001, list(range(10))), (10, [0, 1, 3, 7])]
+)
+def test_a_slow_timing_at_start_up_is_checked_again(seconds_per_copy, restored):
+    engine, executor = fake_engine(pages=21, host_pages=100, step_tokens=400)
+    now, copy = [0.0], executor.import_pages
+
+    def timed_copy(*arguments):
+        now[0] += seconds_per_copy
+        return copy(*arguments)
+
+    executor.import_pages, engine.scheduler.clock = timed_copy, lambda: now[0]
+    engine.tier.observe = lambda *step: None
+    engine.tier.costs = RestoreCosts(fixed=1, per_page=1, per_computed_token=0.001)
+    hits = [cached_tokens(engine, prompt(321, turn % 2)) for turn in range(12)]
+    assert [turn for turn, tokens in enumerate(hits[2:]) if tokens == 320] == restored
+
+
 def test_restored_pages_give_the_same_tokens(device, tiny_model):
     model = str(tiny_model("llama3-9to3"))
     pool = {"kv_cache_memory_bytes": 8 * 24576 * (2 if device == "portable" else 1)}

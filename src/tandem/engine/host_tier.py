@@ -22,6 +22,8 @@ from tandem.scheduling.leases import Lease
 from tandem.scheduling.scheduler import Scheduler
 from tandem.scheduling.state import RequestState
 
+_LEAST_TIMED_PAGES = 16
+
 
 @dataclass(slots=True)
 class RestoreCosts:
@@ -33,6 +35,12 @@ class RestoreCosts:
 
     def worth_restoring(self, pages: int) -> bool:
         return self.fixed + pages * self.per_page < pages * PAGE_SIZE * self.per_computed_token
+
+    def lower_to(self, pages: int, seconds: float) -> None:
+        """For a copy that took no longer than this."""
+        if seconds < (expected := self.fixed + pages * self.per_page):
+            self.fixed *= seconds / expected
+            self.per_page *= seconds / expected
 
 
 class HostTier:
@@ -56,7 +64,9 @@ class HostTier:
         self._number_of: dict[bytes, int] = {}
         self._key_in: dict[int, bytes] = {}
         self._evicted: list[tuple[bytes, int]] = []
-        self._evictions = self._largest_step = 0
+        self._evictions = self._largest_step = self._refusals = 0
+        self._timed: tuple[Copy, int, float] | None = None
+        """A restore's last copy, its pages and when it began."""
         self._leases: list[Lease] = []
         self._restoring: list[tuple[Lease, Copy]] = []
         scheduler.pool.evicted = self._evicted
@@ -68,7 +78,14 @@ class HostTier:
 
     def offer(self, state: RequestState, first: int) -> int:
         count = len(self._slots(state, first, state.skippable_pages))
-        return first + count if count and self.costs.worth_restoring(count) else first
+        if count and self.costs.worth_restoring(count):
+            return first + count
+        if count < _LEAST_TIMED_PAGES:
+            return first
+        # Copies were timed at start-up, perhaps while others held the device or its link. So a
+        # prefix comes back all the same, ever more seldom, and is timed again.
+        self._refusals += 1
+        return first + count * (self._refusals.bit_count() == 1)
 
     def start(self, lease: Lease) -> None:
         self._leases.append(lease)
@@ -81,6 +98,9 @@ class HostTier:
             self._evicted.clear()
         while self._leases:
             self._restore(self._leases.pop(0))
+        if self._timed and self._timed[0].query():
+            (_, pages, started), self._timed = self._timed, None
+            self.costs.lower_to(pages, self._scheduler.clock() - started)
         # A step that uses the pages waits for them, which is no loss if nothing else can run.
         while self._restoring and (self._scheduler.stalled or self._restoring[0][1].query()):
             self._scheduler.settle(self._restoring.pop(0)[0])
@@ -128,7 +148,7 @@ class HostTier:
             self._store.export_pages(run, memory)
 
     def _restore(self, lease: Lease) -> None:
-        copy = DONE
+        copy, started = DONE, self._scheduler.clock()
         if lease.open:
             # Those that the ring has lost since the offer are computed.
             slots = self._slots(lease.state, lease.state.published, lease.end)
@@ -136,6 +156,8 @@ class HostTier:
                 copy = self._store.import_pages(run, memory, self._store.kv_dtype)
             self._scheduler.land(lease, len(slots), cached=len(slots))
             self.restored_tokens += len(slots) * PAGE_SIZE
+            if len(slots) >= _LEAST_TIMED_PAGES and not self._timed:
+                self._timed = copy, len(slots), started
         self._restoring.append((lease, copy))
 
     def _runs(self, page_for: dict[int, int]) -> Iterator[tuple[list[int], np.ndarray]]:

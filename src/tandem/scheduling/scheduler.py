@@ -40,7 +40,7 @@ class Scheduler:
         self._context = context
         self._policy = policy
         self._prefix_caching = prefix_caching
-        self._clock = clock
+        self.clock = clock
         self.sources: tuple[Source, ...] = ()
         """Asked, at every admission, for the pages that the pool lacks."""
         self.stalled = False
@@ -80,7 +80,7 @@ class Scheduler:
         else:
             salt = f"alone {arrival}" if request.group is None else f"group {request.group}"
         work = self._totals.computed_tokens
-        state = RequestState(request, self._context, salt, arrival, work, self._clock())
+        state = RequestState(request, self._context, salt, arrival, work, self.clock())
         self._states[request.id] = state
         self._unannounced.add(request.id)
         self._enqueue(state)
@@ -385,7 +385,7 @@ class Scheduler:
         state.row, state.pages = self._free_rows.pop(), hits + fresh
         state.computed, state.published = len(hits) * PAGE_SIZE, len(hits)
         if state.admission is None:
-            state.admission = Admission(0, self._clock() - state.arrival_seconds)
+            state.admission = Admission(0, self.clock() - state.arrival_seconds)
             if state.request.id not in self._loans:  # The borrower counts those.
                 self._totals.prefix_queried_tokens += state.request.prompt_len
             self._count_hit(state, 0)
