@@ -128,9 +128,10 @@ def test_launchers_are_built_on_other_threads_and_loaded_on_this_one(monkeypatch
         run = property(lambda self: loaders.append(threading.current_thread()))
 
     launch = Launcher(Gpu(torch.device("cpu"), "offline", 108, hopper=True))
+    kernel = SimpleNamespace(run=lambda *args, **meta: Compiled())
     with launch.compile_only():
-        for _ in range(5):
-            launch(SimpleNamespace(run=lambda **meta: Compiled()), (1,))
+        for size in [1, 2, 3, 4, 5] * 2:
+            launch(kernel, (1,), size)
     assert loaders == [threading.current_thread()] * 5
     assert len(builders) == 5 and threading.current_thread() not in builders
 

@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 import triton
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tandem.host import usable_cores
 
@@ -48,7 +49,7 @@ class Launcher:
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
-        self._compiling: list[Any] | None = None
+        self._compiling: dict[Hashable, Any] | None = None
 
     @property
     def runs(self) -> bool:
@@ -59,6 +60,10 @@ class Launcher:
     ) -> None:
         """A `first` kernel starts only when all earlier work is done, so that the kernels chained
         after it may read that work's results without waiting."""
+        # Triton is slow to find that it is compiling a variant already, and most layers are alike.
+        variant = None if self.runs else _variant((kernel, first, args, *meta.items()))
+        if self._compiling and variant in self._compiling:
+            return
         compiled = kernel.run(
             *args,
             grid=grid,
@@ -69,18 +74,18 @@ class Launcher:
             **meta,
         )
         if self._compiling is not None:
-            self._compiling.append(compiled)
+            self._compiling[variant] = compiled
 
     @contextmanager
     def compile_only(self) -> Iterator[None]:
         """Launches inside run nothing. Their kernels are compiled and loaded, on all cores."""
-        kernels: list[Any] = []
+        kernels: dict[Hashable, Any] = {}
         self._compiling = kernels
         try:
             with _parsing_in_threads(), ThreadPoolExecutor(usable_cores()) as pool:
                 with triton.AsyncCompileMode(pool):
                     yield
-                distinct = {id(kernel): kernel for kernel in kernels}
+                distinct = {id(kernel): kernel for kernel in kernels.values()}
                 done = [k.result() if hasattr(k, "result") else k for k in distinct.values()]
                 self._load(done, pool)
         finally:
@@ -98,6 +103,17 @@ class Launcher:
         for kernel in kernels:
             with suppress(triton.OutOfResources):  # Raised again if it is ever launched.
                 kernel.run  # noqa: B018
+
+
+def _variant(argument: Any) -> Hashable:
+    """All that a compiled kernel can depend on."""
+    if isinstance(argument, tuple):
+        return tuple(map(_variant, argument))
+    if isinstance(argument, torch.Tensor):
+        return argument.dtype, argument.data_ptr() % 16
+    if isinstance(argument, TensorDescriptor):
+        return argument.base.dtype, *argument.block_shape
+    return repr(argument)
 
 
 @contextmanager
