@@ -31,7 +31,7 @@ def candidates(gpu: Gpu, shape: Shape, rows: int) -> Iterator[Tile]:
         transposed = (shape.fp8 and n >= 64) or m < 64 or m.bit_count() > 1
         warps = 8 if m * n >= 128 * 128 else 2 if m * n <= 512 and n < 64 else 4
         line = 2 * m + (1 if shape.fp8 else 2) * n
-        for memory in (100, 200) if rows > 16 else (50, 100, 200):
+        for memory in (110, 200) if rows > 16 else (50, 100, 200):
             memory = min(memory, 200 if gpu.hopper else 96) * 1024
             k = next((k for k in (512, 256, 128) if 4 * k * line <= memory), 64)
             stages = min(memory // (k * line), 8)
