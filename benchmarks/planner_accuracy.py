@@ -109,7 +109,7 @@ def gpu_cases(shapes):
     small = both | {"model": f"{shapes}/llama-3.2-1b", "kv_cache_memory_bytes": 2 << 30}
     small |= {"max_num_seqs": 48, "kv_offload_size": 4 << 30}
     large = both | {"model": f"{shapes}/llama-3.1-8b", "kv_cache_memory_bytes": 8 << 30}
-    single, replicas = "single, gpu", "replicas, gpu + cpu"
+    single, replicas, tier = "single, gpu", "replicas, gpu + cpu", "host tier, gpu with 4.29 GB"
     attention, prefill = "attention/FFN, gpu with cpu", "prefill/decode, gpu to cpu"
     return [
         Case(
@@ -125,6 +125,19 @@ def gpu_cases(shapes):
             [Run(single, 24)],
         ),
         Case(
+            "8B, follow-ups",
+            large,
+            {"prompts": (9100, 9400), "outputs": (16, 64), "prefix": 9000, "prefixes": 2},
+            [Run(single, 48, 6)],
+        ),
+        Case(
+            "1B, documents",
+            small,
+            {"prompts": (2600, 3000), "outputs": (16, 80), "prefix": 2500, "prefixes": 32}
+            | {"rate": 50},
+            [Run(single, 150), Run(tier, 150)],
+        ),
+        Case(
             "1B, full",
             small,
             {"prompts": (200, 700), "outputs": (24, 120)},
@@ -135,7 +148,7 @@ def gpu_cases(shapes):
             "1B, prefixes",
             small,
             {"prompts": (6200, 6400), "outputs": (8, 24), "prefix": 6144, "prefixes": 16},
-            [Run(single, 96, 8), Run("host tier, gpu with 4.29 GB", 160, 8)],
+            [Run(single, 96, 8), Run(tier, 160, 8)],
             "capacity",
         ),
         Case(

@@ -63,6 +63,23 @@ def test_one_request_takes_its_steps(setup):
     assert 15e9 / GPU.bandwidth < tpot(timing) < 1.2 * 15e9 / GPU.bandwidth
 
 
+def test_a_step_hides_only_as_much_of_an_admission_as_it_lasts(setup):
+    def longest_stream(seconds):
+        host = replace(GPU, launch_overhead=seconds, admission_overhead=0)
+        stream, _ = serve(setup(), replace(SINGLE, engines=(host,)), [Job(9, 400), Job(9, 1)], 1)
+        return stream.last - stream.first
+
+    step = GPU.step_cost(setup().model).seconds(StepShape(1, 1, 200))
+    assert longest_stream(0.9 * step) == pytest.approx(longest_stream(0), abs=1e-4)
+    assert longest_stream(5 * step) - longest_stream(0) == pytest.approx(4 * step, rel=0.02)
+
+
+def test_a_short_prompt_does_not_fill_a_gpu_over_a_long_prefix(setup):
+    jobs = [Job(30_000 + own, 1, 30_000, 0) for own in (1, 50, 100, 1000)]
+    _, short, longer, full = (t.ttft for t in serve(setup(), SINGLE, jobs, 0.01))
+    assert longer < 1.1 * short and short > 0.4 * full
+
+
 @pytest.mark.parametrize("server", SERVERS, ids=str)
 def test_leaping_over_like_steps_changes_little(setup, server, monkeypatch):
     """The pool is small enough to evict, and to preempt."""

@@ -8,9 +8,12 @@ from tandem.engine.startup import PICKS_FOR_DRAFTS
 from tandem.placement.costs import LinkCost, StepCost, StepShape
 from tandem.planning.devices import DeviceProfile, ModelSize
 from tandem.planning.servers import Server, Setup
+from tandem.scheduling.plan import StepPlan
 from tandem.speculation.controller import WORTHWHILE_GAIN
 
 _DRAFT_LENGTHS = (1, 2, 3, 4, 6, 8)
+_QUERIES_AT_ONCE = 2**15
+"""Tokens times heads that fill a GPU's attention kernel. Fewer take as long over a context."""
 
 
 class Pace(NamedTuple):
@@ -73,6 +76,14 @@ class SimulatedExecutor:
             remote = self._attention.crowded
             return replace(cost, per_context=remote.per_context, per_pair=remote.per_pair)
         return cost
+
+    def shape_of(self, plan: StepPlan) -> StepShape:
+        shape = StepShape.of(plan.starts, plan.counts)
+        if not (self.overlaps and shape.pairs):
+            return shape
+        context = max(start for start, n in zip(plan.starts, plan.counts, strict=True) if n > 1)
+        least = context * _QUERIES_AT_ONCE / self._setup.model.config.heads
+        return shape._replace(pairs=max(shape.pairs, least))
 
     def pace(self, shape: StepShape, streams: int, crowded: bool) -> Pace:
         """`streams` of the step's requests have had a token, and so can take drafts."""
@@ -138,7 +149,9 @@ class SimulatedExecutor:
         config, there = self._setup.model.config, self._server.attention or self._device
         size = 4 * tokens * (config.qkv_width + config.query_width)
         overhead = max(self._device.split_overhead, there.split_overhead) + self._link.latency
-        return config.layers * (overhead + self._link.seconds(size))
+        # A CPU's own reads and writes of that memory come after a GPU's copies, not beside them.
+        handling = size / there.copy_bandwidth * (there.backend == "cpu")
+        return config.layers * (overhead + self._link.seconds(size) + handling)
 
     def _drafts_pay(self, shape: StepShape, crowded: bool) -> bool:
         streams = int(shape.requests)

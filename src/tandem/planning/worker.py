@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tandem.backends.pages import COPY_BYTES
 from tandem.engine.host_tier import HostTier, RestoreCosts
 from tandem.messages import PAGE_SIZE, EngineInfo, Update
 from tandem.placement.costs import StepShape
@@ -21,6 +22,8 @@ from tandem.scheduling.scheduler import Scheduler
 
 Action = Callable[[], object]
 _LONGEST_LEAP = 128
+_COPIES_PER_LAUNCH = 3
+"""That a GPU's host can start in its time for launching a step."""
 
 
 class Clock:
@@ -127,10 +130,8 @@ class SimulatedWorker:
             self._save_while_idle()
             self._awake, self._drafted, self._drafts_from = False, False, 0.0
             return
-        if (waking or plan.joined) and self.executor.overlaps:
-            admitted = sum(len(join.token_ids) for join in plan.joined)
-            host = self.device.launch_overhead + admitted * self.device.admission_overhead
-            started += host if waking else max(host - head_start, 0)
+        if self.executor.overlaps:
+            started += max(self._host_seconds(plan, waking) - head_start * (not waking), 0)
         if self._tier:
             started = max(started, self._copies.ready_at(plan))
             self._tier.save_ahead(sum(plan.counts))
@@ -139,7 +140,7 @@ class SimulatedWorker:
             for _, state in self.scheduler.draftable(plan)
             if len(state.tokens) > state.request.prompt_len
         ]
-        shape = StepShape.of(plan.starts, plan.counts)
+        shape = self.executor.shape_of(plan)
         crowded = any(worker._awake for worker in self.neighbours)
         drafting = len(streams) * (started >= self._drafts_from)
         pace, steps = self.executor.pace(shape, drafting, crowded), 1
@@ -163,6 +164,13 @@ class SimulatedWorker:
             self._clock.at(self._drafts_from, lambda: self.post(lambda: None))
         leap = self._leap = _Leap(plan, shape, pace, crowded, started, steps)
         self._clock.at(leap.end, lambda: self._finish(leap))
+
+    def _host_seconds(self, plan: StepPlan, waking: bool) -> float:
+        """Beyond its part in a plain step, which a GPU always hides."""
+        copies, self._copies.started = self._copies.started * (not waking), 0
+        launches = bool(waking or plan.joined) + copies / _COPIES_PER_LAUNCH
+        admitted = sum(len(join.token_ids) for join in plan.joined)
+        return launches * self.device.launch_overhead + admitted * self.device.admission_overhead
 
     def _plan(self) -> StepPlan | None:
         plan = self.scheduler.plan()
@@ -237,7 +245,7 @@ class _Copy:
 
 
 class _Copies:
-    """The `PageStore` of a simulated device. Copies in and out take turns on one queue.
+    """The `PageStore` of a simulated device. Copies in and out share its `copy_bandwidth`.
 
     Only a GPU copies beside its steps, and holds up just those that are given a page in transit.
     """
@@ -247,6 +255,7 @@ class _Copies:
     def __init__(self, worker: SimulatedWorker, clock: Clock) -> None:
         self._worker, self._clock = worker, clock
         self.page_seconds = self.done_at = 0.0
+        self.started = 0
         self._blocking = worker.device.kind.name != "cuda"
         self._copied_at: dict[int, float] = {}
 
@@ -255,6 +264,7 @@ class _Copies:
 
     def export_pages(self, pages: Sequence[int], out: Any) -> _Copy:
         self.done_at = max(self.done_at, self._clock.now) + len(pages) * self.page_seconds
+        self.started += -(-len(pages) * self._worker.replica.page_bytes // COPY_BYTES)
         self._copied_at |= dict.fromkeys(pages, self.done_at)
         return _Copy(self._clock, 0 if self._blocking else self.done_at)
 
