@@ -70,6 +70,7 @@ def interrupt(*args):
 )
 def test_every_kernel_compiles_and_fits(tiny_model, monkeypatch, architecture, options):
     """Needs no GPU: the backend is set up in host memory, and nothing is launched."""
+    folder = tiny_model("qwen3")  # Imports transformers, which must find torch unpatched.
     gpu, compiled = Gpu(torch.device("cpu"), "offline", 108, hopper=architecture == 90), []
     monkeypatch.setattr(triton.runtime.driver, "_active", NoGpu(architecture))
     monkeypatch.setattr("tandem.backends.choose._cuda_problem", lambda name: None)
@@ -87,8 +88,8 @@ def test_every_kernel_compiles_and_fits(tiny_model, monkeypatch, architecture, o
         patch.setattr(CudaProgram, "run_layers", lambda *args: None)
         patch.setattr(CudaProgram, "_head_and_draw", lambda *args: None)
         patch.setattr(triton.AsyncCompileMode, "__exit__", interrupt)
-        Driver(tiny_model("qwen3"), "cuda", enforce_eager=True, **sizes, **options)
-    Driver(tiny_model("qwen3"), "cuda", enforce_eager=True, **sizes, **options)
+        Driver(folder, "cuda", enforce_eager=True, **sizes, **options)
+    Driver(folder, "cuda", enforce_eager=True, **sizes, **options)
     names = {kernel.name for kernel in compiled}
     assert {"product_kernel", "attention_kernel", "draw_kernel", "page_kernel"} <= names
     assert ("prompt_attention_kernel" in names) == gpu.hopper

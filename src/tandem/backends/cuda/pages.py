@@ -17,16 +17,18 @@ import torch
 
 from tandem.backends.cuda.kernels.copies import page_kernel
 from tandem.backends.cuda.launch import Launcher
+from tandem.backends.pages import COPY_BYTES
 from tandem.scheduling.plan import PageRun
 
 _STREAMS_EACH_WAY = 2
-"""One's kernel runs during the other's transfer. Each reuses its own buffer."""
+"""One's kernel runs during the other's transfer."""
 
 
 class _Copy(NamedTuple):
     pages: set[int]
     addresses: range
     """In the host's memory."""
+    outward: bool
     left_pool: torch.cuda.Event
     done: torch.cuda.Event
 
@@ -45,20 +47,23 @@ class PageCopier:
 
     def export_pages(self, pages: Sequence[int], out: np.ndarray) -> torch.cuda.Event:
         steps = torch.cuda.current_stream(self._device)
-        with self._copying(next(self._outward), pages, out) as (copy, indices):
-            buffer = torch.empty(len(out), dtype=torch.uint8, device=self._device)
-            self._move(copy, steps, indices, buffer.view(self._pool.dtype), outward=True)
+        with self._copying(pages, out, outward=True) as (copy, indices):
+            buffer = self._buffer(len(out), torch.uint8)
+            self._move(copy, steps, indices, buffer.view(self._pool.dtype))
             self._wait_for_memory(copy)
             torch.from_numpy(out).copy_(buffer, non_blocking=True)
         return copy.done
 
     def import_pages(self, pages: Sequence[int], data: np.ndarray, dtype: str) -> torch.cuda.Event:
         steps = torch.cuda.current_stream(self._device)
-        with self._copying(next(self._inward), pages, data) as (copy, indices):
+        with self._copying(pages, data, outward=False) as (copy, indices):
             self._wait_for_memory(copy)
-            raw = torch.from_numpy(data).to(self._device, non_blocking=True, copy=True)
+            raw = self._buffer(len(data), torch.uint8)
+            raw.copy_(torch.from_numpy(data), non_blocking=True)
             buffer = raw.view(torch.uint8 if dtype == "fp8" else getattr(torch, dtype))
-            self._move(copy, steps, indices, buffer.to(self._pool.dtype), outward=False)
+            if buffer.dtype != self._pool.dtype:
+                buffer = self._buffer(len(buffer), self._pool.dtype).copy_(buffer)
+            self._move(copy, steps, indices, buffer)
         return copy.done
 
     def wait_for(self, runs: Iterable[PageRun]) -> None:
@@ -73,30 +78,32 @@ class PageCopier:
 
     @contextmanager
     def _copying(
-        self, stream: torch.cuda.Stream, pages: Sequence[int], memory: np.ndarray
+        self, pages: Sequence[int], memory: np.ndarray, outward: bool
     ) -> Iterator[tuple[_Copy, torch.Tensor]]:
         torch.cuda.set_device(self._device)
         self._forget_finished()
         addresses = range(start := memory.ctypes.data, start + memory.nbytes)
-        copy = _Copy(set(pages), addresses, torch.cuda.Event(), torch.cuda.Event())
+        copy = _Copy(set(pages), addresses, outward, torch.cuda.Event(), torch.cuda.Event())
+        stream = next(self._outward if outward else self._inward)
         with torch.cuda.stream(stream):
             yield copy, self._launch.gpu.upload(np.array(pages, np.int32))
             copy.done.record(stream)
         self._under_way.append(copy)
 
+    def _buffer(self, count: int, dtype: torch.dtype) -> torch.Tensor:
+        """All of one size: torch would keep a block for each size that a stream has asked for."""
+        room = max(count, COPY_BYTES // dtype.itemsize)
+        return torch.empty(room, dtype=dtype, device=self._device)[:count]
+
     def _wait_for_memory(self, copy: _Copy) -> None:
         own = copy.addresses
         for other in self._under_way:
-            if other.addresses.start < own.stop and own.start < other.addresses.stop:
+            overlap = other.addresses.start < own.stop and own.start < other.addresses.stop
+            if overlap and (copy.outward or other.outward):
                 other.done.wait()
 
     def _move(
-        self,
-        copy: _Copy,
-        steps: torch.cuda.Stream,
-        indices: torch.Tensor,
-        buffer: torch.Tensor,
-        outward: bool,
+        self, copy: _Copy, steps: torch.cuda.Stream, indices: torch.Tensor, buffer: torch.Tensor
     ) -> None:
         if buffer.numel() != len(indices) * self._pool[:, 0].numel():
             raise ValueError(f"{buffer.numel():,} values are not {len(indices)} pages")
@@ -104,7 +111,7 @@ class PageCopier:
         stream.wait_stream(steps)
         if self._under_way:
             self._under_way[-1].left_pool.wait(stream)
-        self._launch_kernel(indices, buffer, outward)
+        self._launch_kernel(indices, buffer, copy.outward)
         copy.left_pool.record(stream)
 
     def _launch_kernel(self, indices: torch.Tensor, buffer: torch.Tensor, outward: bool) -> None:
