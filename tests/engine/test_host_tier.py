@@ -53,7 +53,8 @@ def test_pages_are_recomputed_where_that_is_quicker():
 
 
 @pytest.mark.parametrize(
-    ("seconds_per_copy", "restored"), [(0.001, list(range(10))), (10, [0, 1, 3, 7])]
+    ("seconds_per_copy", "restored"),
+    [(0.001, [256] + [320] * 9), (10, [256, 256, 0, 256, 0, 0, 0, 256, 0, 0])],
 )
 def test_a_slow_timing_at_start_up_is_checked_again(seconds_per_copy, restored):
     engine, executor = fake_engine(pages=21, host_pages=100, step_tokens=400)
@@ -67,7 +68,7 @@ def test_a_slow_timing_at_start_up_is_checked_again(seconds_per_copy, restored):
     engine.tier.observe = lambda *step: None
     engine.tier.costs = RestoreCosts(fixed=1, per_page=1, per_computed_token=0.001)
     hits = [cached_tokens(engine, prompt(321, turn % 2)) for turn in range(12)]
-    assert [turn for turn, tokens in enumerate(hits[2:]) if tokens == 320] == restored
+    assert hits[2:] == restored
 
 
 def test_restored_pages_give_the_same_tokens(device, tiny_model):

@@ -23,6 +23,7 @@ from tandem.scheduling.scheduler import Scheduler
 from tandem.scheduling.state import RequestState
 
 _LEAST_TIMED_PAGES = 16
+_TRIAL_SECONDS = 0.05
 
 
 @dataclass(slots=True)
@@ -38,7 +39,7 @@ class RestoreCosts:
 
     def lower_to(self, pages: int, seconds: float) -> None:
         """For a copy that took no longer than this."""
-        if seconds < (expected := self.fixed + pages * self.per_page):
+        if 0 < seconds < (expected := self.fixed + pages * self.per_page):
             self.fixed *= seconds / expected
             self.per_page *= seconds / expected
 
@@ -82,10 +83,13 @@ class HostTier:
             return first + count
         if count < _LEAST_TIMED_PAGES:
             return first
-        # Copies were timed at start-up, perhaps while others held the device or its link. So a
-        # prefix comes back all the same, ever more seldom, and is timed again.
+        # Copies were timed at start-up, perhaps while others held the device or its link. So some
+        # pages come back all the same, ever more seldom, and are timed.
         self._refusals += 1
-        return first + count * (self._refusals.bit_count() == 1)
+        if self._refusals.bit_count() > 1:
+            return first
+        affordable = int(_TRIAL_SECONDS / max(self.costs.per_page, 1e-9))
+        return first + min(count, max(affordable, _LEAST_TIMED_PAGES))
 
     def start(self, lease: Lease) -> None:
         self._leases.append(lease)
