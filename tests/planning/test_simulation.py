@@ -75,9 +75,9 @@ def test_a_step_hides_only_as_much_of_an_admission_as_it_lasts(setup):
 
 
 def test_a_short_prompt_does_not_fill_a_gpu_over_a_long_prefix(setup):
-    jobs = [Job(30_000 + own, 1, 30_000, 0) for own in (1, 50, 100, 1000)]
-    _, short, longer, full = (t.ttft for t in serve(setup(), SINGLE, jobs, 0.01))
-    assert longer < 1.1 * short and short > 0.4 * full
+    jobs = [Job(30_000 + own, 1, 30_000, 0) for own in (1, 2, 50, 100, 1000)]
+    _, tiny, short, longer, full = (t.ttft for t in serve(setup(), SINGLE, jobs, 0.01))
+    assert longer < 1.1 * short and short > 0.4 * full and tiny < 0.6 * short
 
 
 @pytest.mark.parametrize("server", SERVERS, ids=str)
@@ -124,6 +124,14 @@ def test_the_host_tier_brings_back_an_evicted_prefix(setup):
     small = setup(kv_cache_memory_bytes=1 << 30)
     plain, tier = (serve(small, server, jobs, 0.01) for server in (SINGLE, SERVERS[-1]))
     assert plain[3].ttft > 0.9 * plain[0].ttft > 4 * tier[3].ttft
+
+
+def test_a_tier_that_is_slower_than_computing_stays_nearly_unused(setup):
+    slow = replace(CPU, copy_bandwidth=1e6)
+    jobs = [Job(4100, 2, 4096, number % 3) for number in range(9)]
+    server = replace(SERVERS[-1], engines=(slow,))
+    timings = serve(setup(kv_cache_memory_bytes=1 << 30), server, jobs, 1e-5)
+    assert timings[-1].ttft < 0.1 * 4096 * 131072 / slow.copy_bandwidth
 
 
 def test_a_step_waits_for_the_saving_of_pages_that_it_is_given(setup):

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tandem.engine.startup import PICKS_FOR_DRAFTS
+from tandem.messages import MAX_DRAFT_TOKENS
 from tandem.placement.costs import LinkCost, StepCost, StepShape
 from tandem.planning.devices import DeviceProfile, ModelSize
 from tandem.planning.servers import Server, Setup
@@ -81,7 +82,9 @@ class SimulatedExecutor:
         shape = StepShape.of(plan.starts, plan.counts)
         if not (self.overlaps and shape.pairs):
             return shape
-        context = max(start for start, n in zip(plan.starts, plan.counts, strict=True) if n > 1)
+        # Shorter runs go token by token, with their context split among the processors.
+        runs = zip(plan.starts, plan.counts, strict=True)
+        context = max((start for start, n in runs if n > 1 + MAX_DRAFT_TOKENS), default=0)
         least = context * _QUERIES_AT_ONCE / self._setup.model.config.heads
         return shape._replace(pairs=max(shape.pairs, least))
 
@@ -150,7 +153,8 @@ class SimulatedExecutor:
         size = 4 * tokens * (config.qkv_width + config.query_width)
         overhead = max(self._device.split_overhead, there.split_overhead) + self._link.latency
         # A CPU's own reads and writes of that memory come after a GPU's copies, not beside them.
-        handling = size / there.copy_bandwidth * (there.backend == "cpu")
+        cpus = [side for side in (self._device, there) if side.backend == "cpu"]
+        handling = size / cpus[0].copy_bandwidth if len(cpus) == 1 else 0
         return config.layers * (overhead + self._link.seconds(size) + handling)
 
     def _drafts_pay(self, shape: StepShape, crowded: bool) -> bool:
