@@ -126,6 +126,19 @@ def test_guesses_outlast_a_round_only_if_all_before_them_were_right():
     assert drafter.propose([(state, 4)]) == [expected_tokens(changed, 99)[:4]]
 
 
+@pytest.mark.parametrize("in_flight", [1, 2])
+def test_the_first_token_does_not_wait_for_the_draft_model(in_flight):
+    limits = Limits(rows=8, step_tokens=64, context=99, sampled_vocab=40)
+    drafter = ModelDrafter(FakeExecutor(1, 64), PagePool(9), limits, 40)
+    engine, _ = fake_engine(in_flight=in_flight, speculator=Speculator(drafter, 32, 3))
+    engine.add(Request(id=0, token_ids=[3] * 14, prompt_len=14, max_tokens=20))
+    while not engine.step():
+        pass
+    assert drafter.computed_tokens == 0
+    drain(engine)
+    assert engine.stats().accepted_draft_tokens > 0
+
+
 def test_a_request_whose_grammar_fails_among_drafts_leaves_no_record():
     class Failing(NoTripleParity):
         def fork(self):

@@ -81,6 +81,9 @@ class Engine:
         if previous and self.speculator and self.speculator.wants_turn():
             updates += self._finish(previous)
             previous = None
+            # A first token must not wait while the draft model reads its prompt.
+            if any(update.admission for update in updates):
+                return updates
         launched = None
         plan = self.scheduler.plan()
         if plan and self.speculator and not previous:
