@@ -3,7 +3,8 @@ import json
 
 import pytest
 
-from tandem.bench.soak import soak
+from tandem.bench.own_server import Usage
+from tandem.bench.soak import _Soak, soak
 from tandem.bench.soak_clients import Clients
 from tandem.bench.transport import ExchangeError
 from tandem.errors import TandemError
@@ -15,6 +16,15 @@ def test_an_overloaded_server_whose_worker_is_killed_answers_rightly(real_model)
     assert {"Requests: right answers", "Requests: left early"} <= verdict.figures.keys()
     # So short a run ends while the new worker still fills its pool, and rests too briefly to time.
     assert [fault for fault in verdict.faults if not fault.startswith(("Memory", "Share"))] == []
+
+
+def test_memory_is_compared_only_once_every_worker_is_back(monkeypatch):
+    polls, run = [], _Soak(None, "http://127.0.0.1", seed=0)
+    run._workers = list
+    run._metric = lambda name: polls.append(name) or [1, len(polls) > 2]
+    monkeypatch.setattr("tandem.bench.soak.usage", lambda server: Usage(len(polls), 0, 0, 0))
+    memory = asyncio.run(run._watch(0, lambda steps: None))
+    assert memory[34:] == [3] * 66 and set(polls) == {"tandem:worker_up"}
 
 
 def test_a_server_that_cannot_start_is_an_error(tmp_path):

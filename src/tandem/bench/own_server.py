@@ -13,7 +13,7 @@ import psutil
 
 from tandem.errors import TandemError
 
-_START_SECONDS = 600
+START_SECONDS = 600
 
 
 class Usage(NamedTuple):
@@ -43,7 +43,7 @@ def own_server(arguments: list[str]) -> Iterator[tuple[psutil.Process, str]]:
     command = [sys.executable, "-m", "tandem", "serve", *arguments, *address]
     with subprocess.Popen(command) as process:
         try:
-            url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + _START_SECONDS
+            url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + START_SECONDS
             while not _is_healthy(url):
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise TandemError("the server did not start")

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from tandem.bench.own_server import Usage, get_text, own_server, usage
+from tandem.bench.own_server import START_SECONDS, Usage, get_text, own_server, usage
 from tandem.bench.soak_clients import Clients
 from tandem.bench.transport import ExchangeError, Server
 from tandem.errors import TandemError
@@ -62,7 +62,7 @@ class _Soak:
         await asyncio.sleep(rest)
         idle = (usage(self._process).cpu_seconds - after.cpu_seconds) / rest
         early, late = statistics.median(memory[50:70]), statistics.median(memory[80:])
-        held = self._pool_share()
+        [held] = self._metric("vllm:kv_cache_usage_perc")
 
         checks = {
             "Memory, middle and end": (
@@ -109,6 +109,8 @@ class _Soak:
         memory, next_kill = [], 0.0
         for sample in range(_SAMPLES):
             await asyncio.sleep(seconds / _SAMPLES)
+            if sample == _SAMPLES // 3 + 1:
+                await self._until_restarted()
             workers = self._workers()
             if 5 <= sample < _SAMPLES / 3 and time.monotonic() > next_kill and workers:
                 self._source.choice(workers).kill()
@@ -116,6 +118,14 @@ class _Soak:
             memory.append(usage(self._process).memory)
             advance(1)
         return memory
+
+    async def _until_restarted(self) -> None:
+        """A worker that is still starting would look like a leak."""
+        deadline = time.monotonic() + START_SECONDS
+        while not all(self._metric("tandem:worker_up")):
+            if time.monotonic() > deadline:
+                raise TandemError("a worker that was killed did not come back")
+            await asyncio.sleep(0.2)
 
     def _workers(self) -> list[psutil.Process]:
         with suppress(psutil.NoSuchProcess):  # One that was killed may be going just now.
@@ -126,6 +136,8 @@ class _Soak:
         await asyncio.sleep(1)  # For the server to notice the last clients that left.
         return usage(self._process)
 
-    def _pool_share(self) -> float:
+    def _metric(self, name: str) -> list[float]:
         families = text_string_to_metric_families(get_text(f"{self._url}/metrics"))
-        return next(f.samples[0].value for f in families if f.name == "vllm:kv_cache_usage_perc")
+        return [
+            sample.value for family in families if family.name == name for sample in family.samples
+        ]
