@@ -162,7 +162,7 @@ def gpu_cases(shapes):
             "8B, drafts",
             large | {"draft_model": small["model"], "draft_tokens": 2},
             {"prompts": (24, 40), "outputs": (30, 40)},
-            [Run(single, 4, 1), Run("target/draft, gpu with cpu", 2, 1)],
+            [Run(single, 4, 1), Run("target/draft, gpu with cpu", 6, 1)],
             "latency",
         ),
     ]

@@ -110,6 +110,12 @@ def test_the_capacity_holds_in_a_long_run(setup, server):
     assert strain(0.8 * rate) < 1 < strain(1.2 * rate)
 
 
+def test_a_cpu_that_attends_for_a_gpu_pays_for_each_token_too(setup):
+    cpu = replace(CPU, attention_flops=1e9)
+    short, long = (serve(setup(), replace(SINGLE, attention=cpu), [Job(n, 1)], 1) for n in (32, 64))
+    assert 2 < long[0].ttft / short[0].ttft < 2.6, "by their pairs alone it would be 4"
+
+
 def test_a_hand_off_costs_its_bytes_over_the_link(setup):
     slow = replace(HARDWARE.link, bandwidth=1e9, shared_memory=False)
     split = replace(SINGLE, prefills=(GPU,), link=slow, split="always")

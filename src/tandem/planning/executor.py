@@ -13,6 +13,8 @@ from tandem.scheduling.plan import StepPlan
 from tandem.speculation.controller import WORTHWHILE_GAIN
 
 _DRAFT_LENGTHS = (1, 2, 3, 4, 6, 8)
+_PAIRS_LIKE_A_TOKEN = 64
+"""A CPU's attention takes as long to rotate, store and merge one token as for this many pairs."""
 _QUERIES_AT_ONCE = 2**15
 """Tokens times heads that fill a GPU's attention kernel. Fewer take as long over a context."""
 
@@ -132,8 +134,13 @@ class SimulatedExecutor:
         if not self._attention:
             return own
 
+        pairs, there = shape.pairs, self._server.attention
+        # A CPU's `flops` include that work, so with the weights on one too it is counted already.
+        if there and there.backend == "cpu" and self._device.backend != "cpu":
+            pairs += _PAIRS_LIKE_A_TOKEN * shape.tokens
+
         def attention(cost: StepCost) -> float:
-            return shape.context * cost.per_context + shape.pairs * cost.per_pair
+            return shape.context * cost.per_context + pairs * cost.per_pair
 
         # About as `placement/attention_batches.py` decides.
         remote = attention(self._attention[crowded])
@@ -143,8 +150,8 @@ class SimulatedExecutor:
         half = StepShape(shape.tokens / 2, shape.requests / 2, 0)
         own = 2 * (self._costs.crowded.seconds(half) + self._crossing(half.tokens))
         # Half of each crossing is the attention worker's own work.
-        there = attention(self._attention.crowded) + self._crossing(half.tokens)
-        shorter, longer = sorted((own, there))
+        remote = attention(self._attention.crowded) + self._crossing(half.tokens)
+        shorter, longer = sorted((own, remote))
         return min(whole, longer + shorter / (2 * self._setup.model.config.layers))
 
     def _crossing(self, tokens: float) -> float:

@@ -23,6 +23,7 @@ from tandem import host
 from tandem.backends.choose import choose_device
 from tandem.options import EngineOptions
 from tandem.placement.costs import StepShape
+from tandem.placement.layout import cores_beside
 from tandem.planning.devices import DeviceProfile, LinkProfile, ModelSize
 from tandem.planning.hardware import local_gpus
 from tandem.planning.probes import Probe, Shape, Trial, split_probe
@@ -184,7 +185,10 @@ def _measure(
 
     whole, few = probes[-1 if device.cores > 1 else 0][0], Trial(4, 0)
     narrow = replace(narrow, threads=half, max_num_batched_tokens=64, max_num_seqs=8)
-    with split_probe(narrow, half) as (split, stats):
+    with split_probe(narrow, cores_beside(1, host.usable_cores()) if large else half) as (
+        split,
+        stats,
+    ):
         extra = [split.time(few, 8)[1] - whole.time(few, 8)[1] for _ in range(5)]
     overhead = max(statistics.median(extra), 0) / whole.model.config.layers
     link = LinkProfile(
