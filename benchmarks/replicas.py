@@ -53,7 +53,7 @@ def compare(cases: list[tuple[AsyncLLM, str, str]], clients: int, args) -> None:
         dispatcher = llm._service.dispatcher
         dispatcher.router.policy = router or "finish-time"
         dispatcher.routed.clear()
-        rounds = args.rounds if router or case is cases[0] else 1  # The slow one alone takes long.
+        rounds = args.rounds if router or name == cases[0][1] else 1  # A slow one takes long.
         runs[case].append(asyncio.run(run(llm, clients, max(clients * rounds, 4), args)))
         for (worker, _), routed in dispatcher.routed.items():
             shares[case][worker] += routed
@@ -80,15 +80,18 @@ def main() -> None:
     parser.add_argument("--clients", type=numbers, default=[16])
     parser.add_argument("--rounds", type=int, default=3, help="Requests for each client.")
     parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--copies", type=int, default=1, help="Of each case, to show the noise.")
     parser.add_argument("--input-len", type=numbers, default=[16, 48], help="Least and most.")
     parser.add_argument("--output-len", type=numbers, default=[16, 48])
     args = parser.parse_args()
     options = {"skip_tokenizer_init": True, "load_format": args.load_format}
     options |= {"threads": args.threads, "kv_cache_memory_bytes": 1 << 33}
     alone = args.devices[: 1 if args.solo == "first" else 2]
-    cases = [(AsyncLLM(args.model, device=d, **options), d, "") for d in alone]
-    pair = AsyncLLM(args.model, device=args.devices, **options)
-    cases += [(pair, " + ".join(args.devices), router) for router in args.routers.split(",")]
+    cases = []
+    for _ in range(args.copies):
+        cases += [(AsyncLLM(args.model, device=d, **options), d, "") for d in alone]
+        pair = AsyncLLM(args.model, device=args.devices, **options)
+        cases += [(pair, " + ".join(args.devices), router) for router in args.routers.split(",")]
     for clients in args.clients:
         compare(cases, clients, args)
 
