@@ -7,8 +7,8 @@
 
 Every prediction and ranking is in the log before the first server starts. A run is predicted by
 giving the simulation the same lengths and arrivals. Times are means over the requests, and
-throughput is output tokens over the whole run. Where the log holds a run several times, the median
-counts. Without a profile, the log is summarised.
+throughput is output tokens over the whole run. Where the log holds a run several times, the medians
+count. Without a profile, the log is summarised.
 """
 
 import argparse
@@ -42,6 +42,7 @@ from tandem.planning.workload import make_workload
 SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{n}-Instruct" for n in ("135M", "360M", "1.7B"))
 FIGURES = {"ttft_ms": "First token, ms", "tpot_ms": "Per token, ms", "tokens_per_s": "Tokens/s"}
 REQUEST_IDS = itertools.count()
+SETTLING_SECONDS = 10
 
 
 @dataclass
@@ -325,19 +326,16 @@ def measure_all(trials, together, write):
 
 
 def report(log):
-    runs, rankings = {}, {}
+    runs, passes, rankings = {}, {}, {}
     for record in map(json.loads, log.read_text().splitlines()):
         if "ranking" in record:
-            rankings[record["case"]] = record
+            rankings[record["case"], record["ranking"][0]] = record
         else:
-            run = runs.setdefault(
-                (record["case"], record["server"], record["load"]), {"passes": []}
-            )
+            run = runs.setdefault(key := (record["case"], record["server"], record["load"]), {})
             run.update(record)
-            if "measured" in record:
-                run["passes"].append(record["measured"])
-                passes = {name: [one[name] for one in run["passes"]] for name in record["measured"]}
-                run["measured"] = {name: statistics.median(own) for name, own in passes.items()}
+            for kind in record.keys() & {"predicted", "measured"}:
+                (own := passes.setdefault((key, kind), [])).append(record[kind])
+                run[kind] = {name: statistics.median(one[name] for one in own) for name in own[0]}
     print("| Case | Placement | Load |", " | ".join(FIGURES.values()), "|\n" + "|---" * 6 + "|")
     errors = {name: [] for name in FIGURES}
     for key, run in runs.items():
@@ -389,6 +387,8 @@ def main():
         each = functools.partial(predict, hardware=hardware, seed=args.seed, write=write)
         with ProcessPoolExecutor(len(cases) if args.cases == "gpu" else 1) as processes:
             trials = list(itertools.chain(*processes.map(each, cases)))
+        # A virtual machine's host takes back the memory that they freed, and steals time for that.
+        time.sleep(SETTLING_SECONDS)
         measure_all(trials, args.cases == "gpu", write)
     report(args.log)
 
