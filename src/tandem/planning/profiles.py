@@ -108,19 +108,20 @@ def make_device(name: str, **given: Any) -> DeviceProfile:
     """Lowers a data sheet's peaks, and fills in what is missing, as on the measured devices."""
     on_cpu, has_host = given["backend"] == "cpu", KINDS[given["backend"]].name == "cuda"
     if given["source"] == "data sheet":
-        reached = {"bandwidth": 0.75 if on_cpu else 0.91, "flops": 0.87, "copy_bandwidth": 0.7}
+        reached = {"bandwidth": 0.91, "flops": 0.8, "copy_bandwidth": 0.7}
+        reached |= {"bandwidth": 0.75, "flops": 0.87} if on_cpu else {}
         given |= {key: given[key] * share for key, share in reached.items() if key in given}
     usual = {
-        "half_speed_width": 500 if on_cpu else 620,
-        "overlap": 2,
+        "half_speed_width": 500 if on_cpu else 1000,
+        "overlap": 2 if on_cpu else 1.4,
         "kv_bandwidth": given["bandwidth"],
-        "attention_flops": 0.45 * given["flops"],
+        "attention_flops": (0.45 if on_cpu else 0.6) * given["flops"],
         "copy_bandwidth": min(given["bandwidth"] / 2, 22e9),
         "step_overhead": 100e-6 if on_cpu else 10e-6,
         "launch_overhead": 1.2e-3 * has_host,
-        "admission_overhead": 0.4e-6 * has_host,
-        "layer_overhead": 55e-6 if on_cpu else 20e-6,
-        "request_overhead": 5e-6 if on_cpu else 0.5e-6,
+        "admission_overhead": 0.3e-6 * has_host,
+        "layer_overhead": 55e-6 if on_cpu else 22e-6,
+        "request_overhead": 5e-6 if on_cpu else 0.1e-6,
         "split_overhead": 200e-6,
         "half_cores_bandwidth": 0.7 if on_cpu else 0.5,
     }
