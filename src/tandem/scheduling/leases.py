@@ -38,7 +38,9 @@ class Lease:
     def shared_end(self, other: RequestState, end: int) -> int:
         """Where the pages that this will bring, of those that `other` needs next, end."""
         first, end = other.published, min(end, self.end)
-        if not self.leads or self.state.published > first:
+        if not self.leads or self.state.published > first or end <= first:
+            return first
+        if self.state.page_keys(first, first + 1) != other.page_keys(first, first + 1):
             return first
         same = map(operator.eq, self.state.page_keys(first, end), other.page_keys(first, end))
         return first + sum(takewhile(bool, same))

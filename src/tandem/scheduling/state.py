@@ -2,7 +2,6 @@
 
 import hashlib
 from array import array
-from collections.abc import Iterator
 
 from tandem.messages import PAGE_SIZE, Admission, Request, TokenScore
 
@@ -72,14 +71,14 @@ class RequestState:
         owes_scores = self.scored < self.request.prompt_len - 1
         return (self.scored if owes_scores else len(self.tokens) - 1) // PAGE_SIZE
 
-    def page_keys(self, first: int, end: int) -> Iterator[bytes]:
+    def page_keys(self, first: int, end: int) -> list[bytes]:
         """A page's key covers the salt and every token up to the page's end."""
         keys = self._keys
-        for index in range(first, end):
-            while len(keys) <= index:
-                page = self.tokens[len(keys) * PAGE_SIZE : (len(keys) + 1) * PAGE_SIZE]
-                keys.append(_digest((keys[-1] if keys else self._root_key) + page.tobytes()))
-            yield keys[index]
+        if len(keys) < end:
+            data = self.tokens[len(keys) * PAGE_SIZE : end * PAGE_SIZE].tobytes()
+            key, size = keys[-1] if keys else self._root_key, PAGE_SIZE * self.tokens.itemsize
+            keys += [key := _digest(key + data[at : at + size]) for at in range(0, len(data), size)]
+        return keys[first:end]
 
 
 def _digest(data: bytes) -> bytes:
