@@ -158,7 +158,9 @@ def make_plan(
     for count in _FINALISTS, 1:
         options.sort(key=partial(_rank, plan))
         plain = [option for option in options if _is_plain(option.server)][:1]
-        places = {options.index(option) for option in options[:count] + plain}
+        finalists = {options.index(option) for option in options[:count] + plain}
+        # Hand-offs take the longest to simulate, so they start first.
+        places = sorted(finalists, key=lambda place: -len(options[place].server.prefills))
         refined = _map(partial(refine, setup, workload, limits, fine), [options[n] for n in places])
         for place, option in zip(places, refined, strict=True):
             options[place] = option
