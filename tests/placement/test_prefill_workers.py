@@ -77,6 +77,21 @@ def test_the_text_is_the_single_engines_with_drafts_and_grammars(single, split):
     assert moved_bytes(split) // workers(split)[0].ready.info.page_bytes == 4 + 4 + 3
 
 
+def test_a_request_on_both_workers_counts_once(split):
+    dispatcher, counts = split._service.dispatcher, set()
+
+    async def run():
+        crossing = asyncio.create_task(answer(split, f"Counted once: {STORY * 3}"))
+        while not crossing.done():
+            if all(worker.stats.running + worker.stats.waiting for worker in workers(split)):
+                counts.add(dispatcher.stats.running + dispatcher.stats.waiting)
+            await asyncio.sleep(0.002)
+        await at_rest(split)
+
+    asyncio.run(run())
+    assert counts == {1}
+
+
 @pytest.mark.parametrize("victim", ["client", "prefill", "decoder"])
 def test_an_end_in_mid_transfer_loses_nothing_else(single, split, victim):
     prompt, steady = f"The {victim} says: {STORY * 3}", GREEDY.clone()

@@ -95,7 +95,7 @@ class Dispatcher:
     @property
     def stats(self) -> EngineStats:
         """Of all engines together, with totals that carry on across restarts."""
-        each = [worker.stats for worker in self._workers.values()]
+        each = list(map(self._own_stats, self._workers.values()))
         sums = {f.name: sum(getattr(stats, f.name) for stats in each) for f in fields(EngineStats)}
         return EngineStats(**sums | {"generated_tokens": self.generated_tokens})
 
@@ -263,6 +263,14 @@ class Dispatcher:
         if self.on_step:
             for span in progress.spans:
                 self.on_step(worker.name, span)
+
+    def _own_stats(self, worker: WorkerHandle) -> EngineStats:
+        """A split request is on two workers, and counts at its decoder alone."""
+        stats, replica = worker.stats, self._replicas[worker.name]
+        if replica.prefill_only:
+            stats.running = min(stats.running, replica.requests)
+            stats.waiting = min(stats.waiting, replica.requests - stats.running)
+        return stats
 
     def _outage(self) -> str | None:
         """Why requests are refused. While a first restart is under way they wait instead."""
