@@ -7,13 +7,13 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 from tandem import LLM, SamplingParams
 from tests.cluster.ray_cluster import ray_cluster
 from tests.server.launch import Server, eventually, has_ended
+from tests.support.proc import read_proc
 
 HEAD, NODES = "127.0.0.2", ["127.0.0.3", "127.0.0.4", "127.0.0.5"]
 STORY = "Once upon a time there was a little girl who lived in a village near the forest. " * 3
@@ -55,8 +55,8 @@ def second(cluster, server, real_model):
 def named(cluster, title, hosts=(HEAD, *NODES)):
     """The cluster's processes that have this in their command line."""
     alive = [host for host in hosts if cluster.nodes[host].poll() is None]
-    pids = [pid for host in alive for pid in cluster.processes(host) if not has_ended(pid)]
-    return [pid for pid in pids if title.encode() in Path(f"/proc/{pid}/cmdline").read_bytes()]
+    pids = [pid for host in alive for pid in cluster.processes(host)]
+    return [pid for pid in pids if title in read_proc(pid, "cmdline")]
 
 
 def tandem(*arguments):

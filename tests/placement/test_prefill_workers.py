@@ -3,12 +3,13 @@
 import asyncio
 import os
 import signal
-from pathlib import Path
+import sys
 
 import numpy as np
 import pytest
 
 from tandem import LLM, AsyncLLM, SamplingParams, StructuredOutputsParams
+from tests.support.proc import read_proc
 
 STORY = "Once upon a time, in a village by the sea, there lived a baker who loved to count. " * 3
 GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
@@ -52,8 +53,8 @@ async def at_rest(llm):
     def rests(worker):
         if not worker.up or worker.stats.pages_in_use:
             return False
-        maps = Path(f"/proc/{worker.connection.pid}/maps")
-        return not maps.exists() or maps.read_text().count("tandem-link") == 1
+        links = read_proc(worker.connection.pid, "maps").count("tandem-link")
+        return links == 1 or sys.platform != "linux"
 
     await until(lambda: all(map(rests, workers(llm))))
 

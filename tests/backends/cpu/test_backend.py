@@ -16,6 +16,7 @@ from tandem.backends.sampling import gumbel_noise, noise_key
 from tandem.errors import OptionError
 from tandem.messages import Sampling
 from tests.backends.cpu.builders import TYPES, RandomWeights, Runner, small_config
+from tests.support.proc import read_proc
 
 TOKENS = np.random.default_rng(0).integers(0, 203, 290).tolist()
 on_linux = pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads /proc")
@@ -146,9 +147,8 @@ def test_two_models_run_at_once_from_two_threads():
 @on_linux
 def test_models_share_one_pool_which_sleeps_when_idle():
     def states():
-        tasks = Path("/proc/self/task").iterdir()
-        pool = [task for task in tasks if (task / "comm").read_text() == "tandem-cpu\n"]
-        return [(task / "stat").read_text().rpartition(")")[2].split()[0] for task in pool]
+        stats = [read_proc("self", f"task/{task}/stat") for task in os.listdir("/proc/self/task")]
+        return [stat.rpartition(")")[2].split()[0] for stat in stats if "(tandem-cpu)" in stat]
 
     logits_of(Runner(RandomWeights("F16"), threads=4))
     for _ in range(1000):
