@@ -7,6 +7,7 @@ by their names, and front ends remind it of any sizes that were set by hand.
 import asyncio
 import itertools
 import time
+from collections.abc import Awaitable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -140,10 +141,7 @@ class Controller:
             }
             try:
                 worker.actor = worker.actor or self._find_or_create(member.spec, pool, name)
-                answer = asyncio.ensure_future(worker.actor.poll.remote(links))
-                if not (await asyncio.wait([answer], timeout=_ANSWER_SECONDS))[0]:
-                    member.status = Status()
-                member.status = await answer
+                await _hear(member, worker.actor.poll.remote(links))
             except ActorDiedError as error:  # Ray has given up, as when a node lacks Tandem.
                 cause = str(error).strip().splitlines()[-1]
                 member.status = Status(failure=Failed("EngineError", f"its actor died: {cause}"))
@@ -170,6 +168,17 @@ class Controller:
 
 def namespace_of(cluster: Cluster) -> str:
     return f"tandem-{cluster.deployment}"
+
+
+async def _hear(member: Member, answer: Awaitable[Status]) -> None:
+    """A worker counts as down while its answer is late. Cancelling this cancels the call too."""
+    late = asyncio.get_running_loop().call_later(
+        _ANSWER_SECONDS, setattr, member, "status", Status()
+    )
+    try:
+        member.status = await answer
+    finally:
+        late.cancel()
 
 
 def _worth(member: Member) -> tuple[bool, bool, int]:
