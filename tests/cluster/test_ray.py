@@ -37,7 +37,8 @@ def cluster(real_model):
 @pytest.fixture(scope="module")
 def server(cluster, real_model):
     flags = ["--pool", "decode=1:2", "--pool", "prefill=1:2", "--split", "always"]
-    flags += ["--target-queued-tokens", "768", "--target-token-seconds", "5"]
+    # Above all of PROMPTS together, and far below the lowest ebb of a burst.
+    flags += ["--target-queued-tokens", "256", "--target-token-seconds", "5"]
     flags += ["--scale-down-delay", "1"]
     with Server(real_model, "--ray-address", cluster.address, *flags) as server:
         yield server
