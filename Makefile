@@ -33,5 +33,5 @@ EXTRAS_test := [test,lint,plot]
 
 # An editable install: Python changes count at once, and a changed kernel is compiled again.
 $(VENV)/.installed-%: pyproject.toml $(NATIVE_SOURCES) | $(BIN)/pip
-	$(BIN)/pip install --editable ".$(EXTRAS_$*)" --config-settings "build-dir=build/{wheel_tag}"
+	$(BIN)/pip install --editable ".$(EXTRAS_$*)" --config-settings "build-dir=$(VENV)/build"
 	touch $@
