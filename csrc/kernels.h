@@ -84,6 +84,14 @@ struct Span {
 // Attention over part of a context: weighted values, then the largest score and the weights' sum.
 TANDEM_INLINE constexpr int partial_floats(int head_dim) { return round_up(head_dim, kPanel) + 16; }
 
+// The hash from which sampling noise is made, of one word or of a vector of them.
+template <class Words>
+TANDEM_INLINE Words mix(Words x) {
+  x = (x ^ x >> 16) * 0x85EBCA6B;
+  x = (x ^ x >> 13) * 0xC2B2AE35;
+  return x ^ x >> 16;
+}
+
 struct Kernels {
   Layout layout;
   bool bf16_inputs;  // BF16 weights read `bfloats`
@@ -114,6 +122,9 @@ struct Kernels {
   float (*largest)(const float* x, int count);
   // The sum of exp((x - shift) * scale) over every x > bound.
   float (*mass_above)(const float* x, int count, float shift, float scale, float bound);
+  // At least (x - shift) / temperature + noise, for every x >= floor. `out` has whole vectors.
+  void (*bound_noisy)(const float* x, int count, float shift, float temperature, float floor,
+                      uint32_t inner, uint32_t outer, float* out);
 };
 
 }  // namespace tandem

@@ -56,12 +56,6 @@ void forbid(Indices mask, std::span<float> logits) {
   }
 }
 
-uint32_t mix(uint32_t x) {
-  x = (x ^ x >> 16) * 0x85EBCA6B;
-  x = (x ^ x >> 13) * 0xC2B2AE35;
-  return x ^ x >> 16;
-}
-
 // Calls `visit(id)` in order for each logit that is at least `floor`, which `visit` may raise.
 template <class Visit>
 void for_at_least(std::span<const float> logits, const float& floor, Visit visit) {
@@ -110,22 +104,24 @@ int draw(const Kernels& kernels, std::span<const float> logits, const Sampling& 
   };
   const float nucleus = s.top_p < 1 ? s.top_p * mass_above(std::nextafter(floor, -INFINITY)) : 0;
   const float least_z = s.min_p > 0 ? std::log(s.min_p) : -INFINITY;
-  const uint32_t inner = mix(s.noise_key.first ^ mix(position));
-  const uint32_t outer = mix(s.noise_key.second ^ mix(position));
-  // Noise lies between -2.9 and 16.7, so a token further behind than this cannot win.
-  floor = std::max(floor, std::nextafter(largest - 20 * s.temperature, -INFINITY));
+  const uint32_t inner = mix(s.noise_key.first ^ mix<uint32_t>(position));
+  const uint32_t outer = mix(s.noise_key.second ^ mix<uint32_t>(position));
+  auto noise = [&](int id) {
+    return -std::log(-std::log((float(mix(mix(id + inner) ^ outer) >> 9) + 0.5f) * 0x1p-23f));
+  };
+  thread_local std::vector<float> bounds;  // They spare nearly all tokens their two logarithms.
+  bounds.resize(round_up(size, kPanel));
+  kernels.bound_noisy(logits.data(), size, largest, s.temperature, floor, inner, outer,
+                      bounds.data());
 
   // Top-p needs no sort: a winner outside the nucleus rules out every token that is no likelier.
   for (;;) {
     int winner = likeliest;
-    float best = -INFINITY;
-    for_at_least(logits, floor, [&](int id) {
-      const uint32_t bits = mix(mix(id + inner) ^ outer);
+    float best = std::nextafter(noise(likeliest), -INFINITY);
+    for_at_least({bounds.data(), logits.size()}, best, [&](int id) {
       const float z = (logits[id] - largest) / s.temperature;
-      // The noise is below -log(1 - uniform), which spares most tokens their two logarithms.
-      if (z < least_z || z + 0.7f * (std::countl_one(bits) + 1) < best) return;
-      const float noisy = z - std::log(-std::log((float(bits >> 9) + 0.5f) * 0x1p-23f));
-      if (noisy > best) best = noisy, winner = id;
+      if (logits[id] < floor || z < least_z) return;
+      if (const float noisy = z + noise(id); noisy > best) best = noisy, winner = id;
     });
     if (!(s.top_p < 1) || logits[winner] == largest || mass_above(logits[winner]) < nucleus)
       return winner;

@@ -64,6 +64,19 @@ float mass_above(const float* x, int count, float shift, float scale, float boun
   return total;
 }
 
+void bound_noisy(const float* x, int count, float shift, float temperature, float floor,
+                 uint32_t inner, uint32_t outer, float* out) {
+  using Words = uint32_t __attribute__((vector_size(sizeof(Ints))));
+  Words ids{};
+  for (int lane = 0; lane < kLanes; lane++) ids[lane] = lane + inner;
+  for_vectors(x, count, 0, [&](Floats v, int first) {
+    if (max_lanes(v) < floor) return store(out + first, repeat(-kInfinity));
+    // The noise is below -log(1 - uniform), and a float's exponent bounds its logarithm.
+    const Floats rest = to_floats(Ints(~mix(mix(ids + uint32_t(first)) ^ outer) >> 9)) + 0.5f;
+    store(out + first, (v - shift) / temperature + 0.7f * to_floats(150 - (Ints(rest) >> 23)));
+  });
+}
+
 }  // namespace
 
 namespace tandem {
@@ -87,6 +100,7 @@ extern const Kernels TANDEM_KERNELS = {
     .merge = merge,
     .largest = largest,
     .mass_above = mass_above,
+    .bound_noisy = bound_noisy,
 };
 
 }  // namespace tandem
