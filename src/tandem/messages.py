@@ -161,9 +161,8 @@ class EngineInfo:
     """The `draft_model` that it runs with."""
 
 
-@dataclass(slots=True, kw_only=True)
-class EngineStats:
-    """Gauges, then totals since start-up."""
+class EngineStats(msgspec.Struct, kw_only=True, array_like=True, gc=False):
+    """Gauges, then totals since start-up. A copy goes out with every step."""
 
     running: int = 0
     waiting: int = 0

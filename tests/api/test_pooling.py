@@ -52,8 +52,7 @@ def test_scores_match_transformers(pooled, name, device):
 
 
 @pytest.mark.parametrize("name", ["bert", "nomic", "qwen3-embedding"])
-def test_a_vector_has_the_same_bits_in_any_batch(pooled, name, monkeypatch):
-    monkeypatch.setattr("tandem.api.llm._POOLED_AT_ONCE", 8)
+def test_a_vector_has_the_same_bits_in_any_batch(pooled, name):
     llm, wide = start(pooled(name)), start(pooled(name), max_num_batched_tokens=999, threads=2)
     alone = [vectors(llm, one)[0] for one in TEXTS]
     np.testing.assert_array_equal(vectors(llm, TEXTS * 3), alone * 3)

@@ -1,5 +1,6 @@
 import os
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -278,6 +279,25 @@ def test_a_long_prompt_keeps_half_of_each_step_under_a_flood_of_short_ones():
         engine.add(request(request_id, prompt(8 if request_id else 640, request_id), max_tokens=1))
     drain(engine)
     assert first_token_steps(executor)[0] < 2 * 640 // 64
+
+
+@pytest.mark.parametrize("pages", [13, 200], ids=["full pool", "free pool"])
+def test_a_step_does_no_more_work_for_a_longer_queue(pages):
+    def lines_run(waiting):
+        engine, _ = fake_engine(pages=pages, rows=8, step_tokens=64, context=201)
+        for i in range(waiting):
+            engine.add(request(i, [i % VOCAB, i // VOCAB] * (10 if i % 2 else 100), max_tokens=1))
+        engine.step()
+        events, tracer = [], sys.gettrace()
+        sys.settrace(count := lambda *event: events.append(None) or count)
+        try:
+            updates = [update for _ in range(20) for update in engine.step()]
+        finally:
+            sys.settrace(tracer)
+        assert updates
+        return len(events)
+
+    assert lines_run(1000) < 1.1 * lines_run(100)
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,6 @@ PromptInput = str | Mapping[str, Any] | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
 Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 OnResult = Callable[[int, RequestOutput], object]
-_POOLED_AT_ONCE = 4096
 
 
 class LLM:
@@ -211,11 +210,7 @@ class LLM:
                     raise EngineError(update.error)
                 advance()
 
-            # Each step looks through all that wait, and a corpus may have millions.
-            for start in range(0, len(choices), _POOLED_AT_ONCE):
-                run_to_completion(
-                    self._engine, [*choices[start : start + _POOLED_AT_ONCE]], finished
-                )
+            run_to_completion(self._engine, [*choices], finished)
         return choices
 
     def _run(

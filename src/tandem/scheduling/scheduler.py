@@ -5,10 +5,12 @@ here can therefore be handed out at once: its next user runs after its last. Cop
 and out of the pool keep that order too.
 """
 
+import heapq
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from tandem.kvcache.cache import Cache
 from tandem.kvcache.groups import CacheGroups
@@ -60,7 +62,7 @@ class Scheduler:
         self._scores, self._totals = PromptScores(), EngineStats()
         self.seats = Seats(self.cache, rows, self._scores, self._totals)
         self._states: dict[int, RequestState] = {}
-        self._running, self._waiting = self.seats.running, WaitingQueue(policy.rank)
+        self._running, self._waiting = self.seats.running, WaitingQueue()
         self._short_of_room = False
         """In the last plan, for a tile that must be computed whole."""
         self._turned_away: RequestState | None = None
@@ -94,7 +96,7 @@ class Scheduler:
         arrival = next(self._arrivals), self._totals.computed_tokens, self.clock()
         state = RequestState(request, self._context, self._prefix_caching, self.groups, *arrival)
         self._states[request.id] = state
-        self._waiting.push(state)
+        self._waiting.push(state, self._policy.rank(state))
         self.seats.stalled = False
 
     def abort(self, request_id: int) -> None:
@@ -235,7 +237,7 @@ class Scheduler:
         behind.reverse()
         while budget:
             state = None
-            if admitting and (not behind or self._waiting.outranks(behind[-1])):
+            if admitting and (not behind or self._waiting.outranks(self._policy.rank(behind[-1]))):
                 state = self._admit()
                 admitting = state is not None
             if state is None:
@@ -258,25 +260,22 @@ class Scheduler:
         admitting: bool,
     ) -> int:
         """Spends up to `budget` on the shortest prompts of `long`'s class, and says how much."""
-        others = behind[:]
-        if admitting and self.seats.free_rows:
-            others += (s for s in self._waiting if s.length == len(s.tokens))
-        rank, most = self._policy.rank, self._tokens_left(long) // _SHORTER
-        short = [s for s in others if self._tokens_left(s) <= most and rank(s)[0] <= rank(long)[0]]
-        spent, rows = 0, len(self.seats.free_rows)
-        for state in sorted(short, key=lambda state: (self._tokens_left(state), state.arrival)):
-            if spent == budget:
+        waiting = self._waiting.smallest(self._size) if admitting and self.seats.free_rows else ()
+        spent, most = 0, (self._policy.rank(long)[0], self._tokens_left(long) // _SHORTER)
+        for state in heapq.merge(sorted(behind, key=self._size), waiting, key=self._size):
+            if spent == budget or self._size(state)[:2] > most:
                 break
             if state.row is not None:
                 behind.remove(state)
                 self.seats.catch_up(state)
-            elif not self._seat(state) or not self.seats.start(state):
+            elif state.in_flight or not self._seat(state) or not self.seats.start(state):
                 continue
             if not self._awaits_snapshot(state):
                 spent += self._give_chunk(plan, state, budget - spent)
-        if len(self.seats.free_rows) < rows:
-            self._waiting.prune()
         return spent
+
+    def _size(self, state: RequestState) -> tuple[int, int, int]:
+        return self._policy.rank(state)[0], self._tokens_left(state), state.arrival
 
     def _tokens_left(self, state: RequestState) -> int:
         """For a request that waits, by what the cache held when this was first asked."""
@@ -361,28 +360,27 @@ class Scheduler:
 
     def _preempt(self, state: RequestState) -> None:
         self.seats.vacate(state)
-        self._waiting.push(state)
+        self._waiting.push(state, self._policy.rank(state))
         self._totals.preemptions += 1
 
     def _admit(self) -> RequestState | None:
         """Starts the first waiting request that need not wait for pages."""
-        # One that was preempted cannot come back while its last token is still in flight.
-        while (state := self._waiting.first()) and state.length == len(state.tokens):
+        while (state := self._waiting.first()) and not state.in_flight:
             if not self._seat(state):
                 self._turned_away = state
                 break
-            self._waiting.pop()
             self._turned_away = None
             if self.seats.start(state):
                 return state
         return None
 
     def _seat(self, state: RequestState) -> bool:
-        return self.seats.take(state, self._waiting, self.clock())
+        if seated := self.seats.take(state, self._waiting.leaders(), self.clock()):
+            self._waiting.remove(state)
+        return seated
 
     def _remove(self, state: RequestState) -> None:
         del self._states[state.request.id]
-        state.ended = True
         self.seats.expected.pop(state.request.id, None)
         self.seats.stalled = False
         if pin := self.seats.pins.pop(state.request.id, None):
@@ -391,4 +389,4 @@ class Scheduler:
         if state.row is not None:
             self.seats.vacate(state)
         else:
-            self._waiting.prune(2 * len(self._states))
+            self._waiting.remove(state)

@@ -22,7 +22,6 @@ class RequestState:
         "cache",
         "cached_pages",
         "computed",
-        "ended",
         "final_length",
         "held",
         "joined",
@@ -66,8 +65,8 @@ class RequestState:
         """Whether the executor knows whose the row is."""
         self.held = False
         """It keeps its row and pages, but is in no step."""
-        self.announced = self.ended = False
-        """Whether its first update has gone out, and whether the scheduler has let it go."""
+        self.announced = False
+        """Whether its first update has gone out."""
 
         self.arrival = arrival
         self.arrival_work = work
@@ -87,8 +86,9 @@ class RequestState:
         self._groups = groups
 
     @property
-    def waits(self) -> bool:
-        return self.row is None and not self.ended
+    def in_flight(self) -> bool:
+        """Its last token is. If it was preempted, it cannot come back before that has arrived."""
+        return self.length > len(self.tokens)
 
     @property
     def skippable_pages(self) -> int:

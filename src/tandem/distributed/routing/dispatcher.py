@@ -11,7 +11,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from tandem.distributed.routing.fleet import Fleet
@@ -112,7 +112,7 @@ class Dispatcher:
     def stats(self) -> EngineStats:
         """Of all engines together, with totals that carry on across restarts."""
         each = list(map(self._own_stats, self._workers.values()))
-        sums = {f.name: sum(getattr(stats, f.name) for stats in each) for f in fields(EngineStats)}
+        sums = {name: sum(getattr(s, name) for s in each) for name in EngineStats.__struct_fields__}
         return EngineStats(**sums | {"generated_tokens": self.generated_tokens})
 
     def check_process(self) -> None:

@@ -3,8 +3,9 @@
 import asyncio
 import time
 from collections import Counter
-from dataclasses import replace
 from typing import Protocol
+
+from msgspec.structs import replace
 
 from tandem import errors
 from tandem.distributed.transport.channel import Channel, ChannelClosed
