@@ -145,6 +145,15 @@ def test_show_knows_where_layers_would_go(gpus, tmp_path, capsys, count, host, f
     assert re.search(verdict, capsys.readouterr().out)
 
 
+@pytest.mark.parametrize(("count", "verdict"), [(1, "yes.*keeping"), (2, "yes.*over cuda:0")])
+def test_show_places_a_mixture_as_start_up_would(gpus, tmp_path, capsys, count, verdict):
+    gpus(count, 100)
+    (tmp_path / "config.json").write_text(json.dumps(MIXTURE | {"intermediate_size": 4096}))
+    with pytest.raises(SystemExit):
+        main(["show", str(tmp_path), "--load-format", "dummy", "--skip-tokenizer-init"])
+    assert re.search(f"{verdict}.*\nAmong others", capsys.readouterr().out)
+
+
 @pytest.mark.parametrize(
     ("count", "device", "most"),
     [(1, "auto", 39), (2, "auto", 50), (2, "cuda", 39), (1, "cuda+cpu", 39), (1, "cpu+cpu", 28)],

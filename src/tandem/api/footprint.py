@@ -61,18 +61,17 @@ def plan_layers(model: Model, options: EngineOptions, budget: Budget) -> tuple[s
     None if it would not. Raises OptionError if a part does not fit.
     """
     device, sites = options.device, budget.parts(options.device)
-    if options.may_spread and sites[0].kind is CUDA:
+    if options.may_spread and (gpu := sites[0]).kind is CUDA:
         # Only the first GPU was measured, and the others are taken to be like it.
-        device = "+".join([*(f"cuda:{index}" for index in range(sites[0].gpus)), "cpu"])
-        sites = [*sites * sites[0].gpus, budget.site("cpu")]
-    if len(sites) == 1 or model.pooling:
+        memory = _memory(gpu, options, budget, sites)
+        device = layer_shares.spread_over(model, options, memory, gpu.gpus, budget.limits[HOST])
+        sites = [*sites * gpu.gpus, budget.site("cpu")]
+    if "+" not in device or model.pooling:
         return None
     slowest = CPU if any(site.kind is CPU for site in sites) else sites[0].kind
     whole = Resident(model.outline(), limits_for(model, slowest, options), options)
     parts = [layer_shares.Site(site.kind, _memory(site, options, budget, sites)) for site in sites]
     plans = [plan for plan in layer_shares.LayerShares(whole, parts).plans if plan]
-    if len(plans) == 1 and options.may_spread:
-        return None
     for plan in plans:
         plan.require_pages()
     return device, min(plan.longest_context for plan in plans)

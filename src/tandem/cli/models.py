@@ -141,17 +141,19 @@ def _fit(
 ) -> dict[str, Any]:
     from tandem.api.footprint import plan_footprint, plan_layers
 
+    layers = plan_layers(model, engine, budget)
+    spread = {"layers_over": layers[0], "fitting_context": layers[1]} if layers else {}
     try:
         footprint = plan_footprint(model, engine, front.placement, budget)
     except OptionError:
-        if not (layers := plan_layers(model, engine, budget)):
+        if not spread:
             raise
-        return {"layers_over": layers[0], "fitting_context": layers[1]}
+        return spread
     return {
         "fitting_context": footprint.context_alone,
         "gpu_experts": footprint.options.gpu_experts,
         "among_others": {"context": footprint.context, "memory": dict(footprint.sizes)},
-    }
+    } | spread
 
 
 def _verdict(facts: dict[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""Which layers each of several devices takes."""
+"""Whether a model spreads over several devices, and which layers each then takes."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -6,14 +6,31 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from tandem.backends.capabilities import BackendKind
+from tandem.backends.capabilities import CPU, CUDA, BackendKind
 from tandem.backends.choose import Memory
 from tandem.engine.memory import MemoryPlan, Resident
+from tandem.engine.residents import limits_for
 from tandem.graph.graph import Graph
 from tandem.graph.nodes import Add, Attention, Embed, Norm
+from tandem.models.model import Model
+from tandem.options import EngineOptions
 
 _BLENDS = (1, 0.75, 0.5, 0.25, 0)
 """From shares by speed alone to shares by memory alone."""
+_SHARED_FULLNESS = 0.9
+"""The most that weights may take of several GPUs, if none is to be left to the CPU."""
+
+
+def spread_over(model: Model, options: EngineOptions, gpu: Memory, gpus: int, host: int) -> str:
+    """The devices, or none if one of so many like GPUs is enough, even with experts on the host."""
+    if model.pooling or CPU.refusal(options, [graph := model.outline()]):
+        return ""
+    plan = MemoryPlan.of([Resident(graph, limits_for(model, CUDA, options), options)], CUDA, gpu)
+    if gpus == 1 or plan.fixed_bytes > _SHARED_FULLNESS * gpus * plan.allowed_bytes:
+        plan = plan.fitted()
+    if not plan.is_cramped and plan.residents[0].host_bytes(CUDA) <= host:
+        return ""
+    return "+".join([*(f"cuda:{index}" for index in range(gpus)), "cpu"])
 
 
 class Site(NamedTuple):

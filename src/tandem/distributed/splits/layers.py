@@ -25,15 +25,14 @@ from tandem.backends.choose import (
     pinned_cores,
     uses_host_cores,
 )
-from tandem.distributed.splits.layer_shares import LayerShares, Site
+from tandem.distributed.splits.layer_shares import LayerShares, Site, spread_over
 from tandem.distributed.splits.micro_batches import count_for_layers
 from tandem.distributed.splits.piece_messages import Open, Stretch, ToWorker
 from tandem.distributed.splits.piece_worker import serve_engine
 from tandem.distributed.splits.remote import Remote
 from tandem.distributed.splits.split_backend import SplitBackend
 from tandem.distributed.transport import LinkError, LinkListener
-from tandem.engine.memory import MemoryPlan, Resident
-from tandem.engine.residents import limits_for
+from tandem.engine.memory import Resident
 from tandem.engine.speed import Placed
 from tandem.errors import EngineError, OptionError
 from tandem.graph.graph import Graph
@@ -43,27 +42,18 @@ from tandem.spawn import start_module
 
 log = logging.getLogger(__name__)
 
-_SHARED_FULLNESS = 0.9
-"""The most that weights may take of several GPUs, if none is to be left to the CPU."""
-
 
 def layer_split(options: EngineOptions, model: Model) -> "LayerSplit | None":
-    """If several devices are named, or none is and experts on the host would not be enough."""
+    """If several devices are named, or none is and one is not enough."""
     if "+" in options.device:
         return LayerSplit(options)
-    if not options.may_spread or uses_host_cores("auto") or model.pooling:
+    if not options.may_spread or uses_host_cores("auto"):
         return None
-    device, graph = choose_device("auto"), model.outline()
-    if device.kind is not CUDA or CPU.refusal(options, [graph]):
+    if (gpu := choose_device("auto")).kind is not CUDA:
         return None
-    limits = limits_for(model, CUDA, options)
-    plan = MemoryPlan.of([Resident(graph, limits, options)], CUDA, device.memory())
-    gpus = gpu_names()
-    beyond_all = plan.fixed_bytes > _SHARED_FULLNESS * len(gpus) * plan.allowed_bytes
-    plan = plan.fitted() if beyond_all or len(gpus) == 1 else plan
-    if not plan.is_cramped and plan.residents[0].host_bytes(CUDA) <= host.available_memory():
+    names = spread_over(model, options, gpu.memory(), len(gpu_names()), host.available_memory())
+    if not names:
         return None
-    names = "+".join([*gpus, "cpu"])
     log.warning("%s does not fit one GPU, so its layers are spread over %s", options.model, names)
     return LayerSplit(replace(options, device=names))
 
