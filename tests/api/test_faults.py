@@ -48,7 +48,7 @@ def llm(folder):
 
 
 def test_many_prompts_with_one_schema_compile_it_once(llm):
-    pool = llm._engine.masks.grammars
+    pool = llm._engine.masks.start_grammars()
     before, matchers = pool.compiles, []
     llm._engine.observer = lambda *_: matchers.append(sum(len(g.matching) for g in pool._running))
     outputs = llm.generate([f"{i}" for i in range(12)], structured(json=PAIR), use_tqdm=False)

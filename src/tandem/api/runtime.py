@@ -9,6 +9,7 @@ import re
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from tandem.api.front_model import FrontModel
@@ -41,17 +42,13 @@ class Runtime:
         self._options, self._front = options, front
         self._in_process = not front.cluster and runs_in_process(lay_out(options, front.placement))
         self._engine: Engine | PlacedEngine | None = None
-        self._grammars: Grammars | None = None
         self._given: dict[str, MappedTensor] = {}
         self._stamps: dict[str, tuple[int, int, int]] = {}
         self.asleep: frozenset[str] = frozenset()
         if self._in_process:
             self.model = FrontModel(options, front)
             self._weights = self.model.opened
-            if (size := self.model.tokenizer_size) and (tokenizer := self.model.tokenizer):
-                from tandem.distributed.workers.grammars import GrammarPool
-
-                self._grammars = GrammarPool(lambda: tokenizer, size, self.model.eos_token_ids)
+            self._grammars = cache(partial(_grammar_pool, self.model))
             self._engine = self._start_here()
         else:
             self._engine = engine = self._start_workers()
@@ -115,7 +112,7 @@ class Runtime:
 
             split = layer_split(options, model)
         engine = start_engine(options, self.model.tokenizer_size, model=model, split=split)
-        engine.masks.grammars = self._grammars
+        engine.masks.start_grammars = self._grammars
         return engine
 
     def _start_workers(self) -> "PlacedEngine":
@@ -140,6 +137,13 @@ class Runtime:
             same_file = path in now and now[path][0] == stamp[0] and not path.endswith(".json")
             if now.get(path) != stamp and (same_file or not self._in_process):
                 raise CheckpointError(f"{path} has changed since it was loaded: call load_weights")
+
+
+def _grammar_pool(model: FrontModel) -> Grammars:
+    from tandem.distributed.workers.grammars import GrammarPool
+
+    tokenizer = partial(model.require_tokenizer, "structured_outputs")
+    return GrammarPool(tokenizer, model.tokenizer_size or 0, model.eos_token_ids)
 
 
 def _stamps(paths: Iterable[str]) -> dict[str, tuple[int, int, int]]:

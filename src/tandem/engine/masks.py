@@ -1,6 +1,7 @@
 """Which tokens a request may draw next: its grammar, allowed ids, bad words and `min_tokens`."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -73,6 +74,8 @@ class Masks:
 
     def __init__(self, scheduler: Scheduler, vocab_size: int) -> None:
         self.grammars: Grammars | None = None
+        self.start_grammars: Callable[[], Grammars | None] = lambda: None
+        """Unless they are set before the first request that has one."""
         self._scheduler = scheduler
         self._size = vocab_size
         self._requests: dict[int, _Masked] = {}
@@ -95,6 +98,7 @@ class Masks:
 
     def add(self, request: Request) -> None:
         if request.grammar is not None:
+            self.grammars = self.grammars or self.start_grammars()
             assert self.grammars
             self.grammars.add(request)
             self._with_grammar.add(request.id)

@@ -46,9 +46,9 @@ class Resident:
         hosted = self.options.hosts_experts
         return sum(self._expert_bytes(CPU, kind.on_host(self.options))) if hosted else 0
 
-    def weight_bytes(self, kind: BackendKind) -> float:
+    def weight_bytes(self, kind: BackendKind, costs: Costs | None = None) -> float:
         """On the device, with the room through which experts stream."""
-        options, stored = self.options, self.costs(kind).stored_bytes
+        options, stored = self.options, (costs or self.costs(kind)).stored_bytes
         if not options.hosts_experts:
             return stored
         nodes, sizes = experts_of([self.graph]), self._expert_bytes(kind, options)
@@ -71,7 +71,7 @@ class Resident:
         value_bytes, logit_bytes = (2, 12) if kind is CUDA else (4, 4)
         logits = limits.logit_rows * vocab_size([self.graph]) * logit_bytes
         buffers = limits.step_tokens * costs.token_values * value_bytes + logits
-        return self.weight_bytes(kind) + buffers
+        return self.weight_bytes(kind, costs) + buffers
 
     @property
     def useful_context(self) -> int:

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tandem.checkpoints.checkpoint import open_checkpoint
+from tandem.checkpoints.gguf import codes
 from tandem.checkpoints.gguf.blocks import TYPES, unpack_blocks
 from tandem.errors import CheckpointError
 
@@ -21,6 +22,14 @@ def test_any_bits_decode_exactly(dtype, load):
     with np.errstate(all="ignore"):
         found = np.asarray(unpack_blocks(load(rows), dtype).floats())
         np.testing.assert_array_equal(found, gguf.dequantize(rows, kind))
+
+
+def test_types_have_the_numbers_and_sizes_of_the_gguf_package():
+    for number, found in codes.TENSOR_TYPES.items():
+        kind = gguf.GGMLQuantizationType(number)
+        assert found == (kind.name, *gguf.GGML_QUANT_SIZES[kind])
+    for name in ("NORMAL", "UNKNOWN", "CONTROL", "USER_DEFINED"):
+        assert getattr(codes, name) == gguf.TokenType[name]
 
 
 def test_nvfp4_takes_the_scale_of_its_matrix_or_expert(tmp_path):

@@ -1,10 +1,14 @@
 """A GGUF file gives the logits of the checkpoint that it was made from."""
 
+import subprocess
+import sys
+
 import gguf
 import numpy as np
 import pytest
 import torch
 import transformers
+from tokenizers import Tokenizer, models
 
 from tandem.checkpoints.checkpoint import open_checkpoint
 from tests.support.driver import Driver
@@ -27,6 +31,19 @@ def test_each_family(tiny_model, tmp_path, name):
     path = write_gguf(tiny_model(name), tmp_path / "tiny.gguf")
     logits = Driver(path, "portable").sequence_logits(TOKENS)
     assert_equals_transformers(logits, tiny_model(name), TOKENS)
+
+
+@pytest.mark.slow
+def test_a_plain_launch_imports_nothing_for_grids_or_grammars(tiny_model, tmp_path):
+    path = write_gguf(tiny_model("llama"), tmp_path / "tiny.gguf", "Q8_0")
+    Tokenizer(models.WordLevel({"a": 0}, "a")).save(str(tmp_path / "tokenizer.json"))
+    script = f"""
+import sys, tandem
+tandem.LLM({str(path)!r}, tokenizer={str(tmp_path)!r}, device="cpu").generate("a", use_tqdm=False)
+print(*sys.modules)
+"""
+    imported = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert {"gguf", "yaml", "ssl", "tandem.distributed.transport"}.isdisjoint(imported)
 
 
 def stored(path):

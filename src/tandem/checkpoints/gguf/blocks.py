@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-import gguf
 import numpy as np
 
+from tandem.checkpoints.gguf.codes import BLOCK_BYTES
 from tandem.checkpoints.quantized import (
     FACTOR_GROUP,
     MXFP4,
@@ -27,8 +27,7 @@ from tandem.checkpoints.quantized import (
 
 
 def unpack_blocks(rows: Array, dtype: str) -> Quantized:
-    kind, read = TYPES[dtype]
-    size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype]][1]
+    (kind, read), size = TYPES[dtype], BLOCK_BYTES[dtype]
     found = {name: x.reshape(len(rows), -1) for name, x in read(rows.reshape(-1, size)).items()}
     if kind is NVFP4:
         found["scale_factors"] = found["scales"][:, :: FACTOR_GROUP // kind.group] * 0 + 1
@@ -119,7 +118,9 @@ def _tq2_0(b: Array) -> Fields:
 
 
 def _ranks(dtype: str, low: Array, high: Array | None = None) -> Array:
-    owner = getattr(gguf.quants, dtype)
+    from gguf import quants
+
+    owner = getattr(quants, dtype)
     owner.init_grid()
     points = cast(low, "int32") | (0 if high is None else cast(high, "int32") << 8)
     ranks = np.searchsorted(owner.grid_map, owner.grid[0, 0])
@@ -191,7 +192,7 @@ def _signed(group: int, *magnitudes: int) -> Format:
     return Format(len(levels).bit_length() - 1, group, "I8", levels=levels)
 
 
-_IQ4 = tuple(gguf.quants.IQ4_NL.kvalues)
+_IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _IQ1 = Format(3, 32, "I8", levels=(-7, 1, 9, 0, -9, -1, 7, 0))
 _TERNARY = Format(2, 256, "F32", zero=1)
 TYPES: dict[str, tuple[Format, Callable[[Array], Fields]]] = {

@@ -4,7 +4,8 @@ import base64
 from typing import Any
 
 import numpy as np
-from gguf import TokenType
+
+from tandem.checkpoints.gguf.codes import NORMAL
 
 _SPACE = "\u2581"
 
@@ -19,7 +20,7 @@ def word_pieces(
             return token[1:]
         # Older converters left whatever is in brackets alone.
         bracketed = token.startswith("[") and token.endswith("]")
-        return token if kind != TokenType.NORMAL or bracketed else f"##{token}"
+        return token if kind != NORMAL or bracketed else f"##{token}"
 
     return {
         "normalizer": {

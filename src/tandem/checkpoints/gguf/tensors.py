@@ -3,11 +3,11 @@
 import math
 from collections.abc import Mapping, Sequence
 
-import gguf
 import numpy as np
 
 from tandem.checkpoints.files import brief
 from tandem.checkpoints.gguf.blocks import TYPES, unpack_blocks
+from tandem.checkpoints.gguf.codes import TENSOR_TYPES
 from tandem.checkpoints.gguf.header import Header, TensorEntry
 from tandem.checkpoints.packed import PackedTensor
 from tandem.checkpoints.quantized import ALL, NVFP4, Fields, Format, Load, Quantized, Rows, library
@@ -70,16 +70,14 @@ def _read_nvfp4(t: PackedTensor, load: Load, rows: Rows) -> Fields:
 
 def _locate(header: Header, entry: TensorEntry) -> GgufTensor:
     file, what = header.file, f"tensor {brief(entry.name)}"
-    try:
-        kind = gguf.GGMLQuantizationType(entry.type_code)
-    except ValueError:
-        raise file.error(f"{what} has the unknown type {entry.type_code}") from None
-    block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    if entry.type_code not in TENSOR_TYPES:
+        raise file.error(f"{what} has the unknown type {entry.type_code}")
+    kind, block_values, block_bytes = TENSOR_TYPES[entry.type_code]
     if not entry.shape or 0 in entry.shape or entry.shape[-1] % block_values:
-        raise file.error(f"{what} has shape {list(entry.shape)}, which {kind.name} cannot hold")
+        raise file.error(f"{what} has shape {list(entry.shape)}, which {kind} cannot hold")
     if len(entry.shape) == 1 and block_values > 1:
-        raise file.error(f"{what} is a vector of type {kind.name}; only matrices may be quantized")
+        raise file.error(f"{what} is a vector of type {kind}; only matrices may be quantized")
     size = math.prod(entry.shape) // block_values * block_bytes
     offset = header.data_start + entry.offset
     file.require(offset + size, what)
-    return GgufTensor(file, entry.name, entry.shape, kind.name, offset, size)
+    return GgufTensor(file, entry.name, entry.shape, kind, offset, size)

@@ -4,10 +4,10 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from gguf import TokenType
 
 from tandem.checkpoints.files import brief
 from tandem.checkpoints.gguf import encoder_vocabularies, endings
+from tandem.checkpoints.gguf.codes import CONTROL, NORMAL, UNKNOWN, USER_DEFINED
 from tandem.checkpoints.gguf.header import Strings
 from tandem.checkpoints.gguf.metadata import Metadata
 from tandem.checkpoints.gguf.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer, byte_level
@@ -16,14 +16,14 @@ _PREFIX = "tokenizer.ggml."
 _SPACE = "\u2581"
 _NAMED_TOKENS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
-_ADDED = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+_ADDED = (CONTROL, UNKNOWN, USER_DEFINED)
 
 
 class Vocabulary:
     def __init__(self, metadata: Metadata) -> None:
         self._metadata = metadata
         self._tokens = self._strings("tokens")
-        self._types = self._per_token("token_type", TokenType.NORMAL)
+        self._types = self._per_token("token_type", NORMAL)
 
     def generation_config(self) -> dict[str, Any]:
         suppressed = self._metadata.values.get(f"{_PREFIX}suppress_tokens")
@@ -120,7 +120,7 @@ class Vocabulary:
             {
                 "id": i,
                 "content": tokens[i],
-                "special": i in control or types[i] != TokenType.USER_DEFINED,
+                "special": i in control or types[i] != USER_DEFINED,
                 "rstrip": swallow and tokens[i] not in ("<unk>", "<s>", "<|endoftext|>"),
                 **dict.fromkeys(("single_word", "lstrip", "normalized"), False),
             }
@@ -156,7 +156,7 @@ class Vocabulary:
         pieces = {
             token: score
             for token, kind, score in zip(tokens, types, scores.tolist(), strict=False)
-            if kind == TokenType.NORMAL and len(token) <= 256
+            if kind == NORMAL and len(token) <= 256
         }
         merges = [
             (piece[:cut], piece[cut:])
