@@ -1,5 +1,6 @@
 import asyncio
 import threading
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -86,6 +87,22 @@ def test_small_work_goes_ahead_of_large_work():
             await held
 
     assert asyncio.run(main()) == "done"
+
+
+def test_work_that_nobody_waits_for_is_dropped_and_errors_arrive():
+    async def main():
+        gate, done, large = threading.Event(), [], partial(off_loop, "page", 1 << 20)
+        held = [asyncio.create_task(large(gate.wait)) for _ in range(4)]
+        unwanted = asyncio.create_task(large(lambda: done.append(1)))
+        await asyncio.sleep(0)
+        for task in (held[0], unwanted):
+            task.cancel()
+        gate.set()
+        with pytest.raises(ZeroDivisionError):
+            await asyncio.wait_for(large(lambda: 1 / 0), 60)
+        return await asyncio.gather(*held[1:]), done
+
+    assert asyncio.run(main()) == ([True] * 3, [])
 
 
 @pytest.mark.parametrize("stream", [False, True])

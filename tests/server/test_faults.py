@@ -148,6 +148,16 @@ def test_work_stops_when_the_client_leaves(server, phase, stream):
     assert server.metric("vllm:request_success_total", finished_reason="abort") > aborted
 
 
+@pytest.mark.parametrize("padding", [70_000, 1 << 20])
+def test_work_stops_when_the_sender_of_a_large_body_leaves(server, padding):
+    before = server.metric(tokens := "vllm:generation_tokens_total")
+    fields = {"prompt": STORY, "max_tokens": 8000, "ignore_eos": True, "user": "x" * padding}
+    with server.send_raw(COMPLETIONS, **fields):
+        eventually(lambda: server.metric(tokens) > before)
+    server.wait_until_idle()
+    assert server.metric(tokens) - before < 8000
+
+
 def test_a_bad_request_leaves_other_streams_alone(server):
     request = {"prompt": STORY, "max_tokens": 12, "temperature": 0}
     events = server.events(COMPLETIONS, **request)

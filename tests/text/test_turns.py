@@ -47,8 +47,8 @@ def test_only_new_turns_are_tokenized_and_salts_share_none(tokenizer, encoded):
 
 
 def test_the_least_recent_turns_make_room(tokenizer, monkeypatch, encoded):
-    monkeypatch.setattr(turns, "_MOST_BYTES", 25_000)
+    monkeypatch.setattr(turns, "_MOST_BYTES", 100_000)
     cache = turns.TurnCache(tokenizer)
     for letter in "abacab":
-        cache.encode(f"{letter} " * 1500, False, (), "")
+        cache.encode(f"{letter} " * 6000, False, (), "")
     assert [text[0] for text in encoded] == list("abcb")

@@ -75,14 +75,18 @@ class ChatRequest:
     answer_only: bool = False
     """Structured output is the whole reply, with no reasoning or call beside it."""
 
-    def render(self, chat: ChatFormat) -> ChatPrompt:
+    def render(self, chat: ChatFormat, messages: Sequence[Message] | None = None) -> ChatPrompt:
+        """With `messages` in place of the conversation's own."""
         conversation = self.conversation
         if len(conversation.tools) > MAX_TOOLS:
             raise RequestError(f"there are more tools than the limit of {MAX_TOOLS}", "tools")
         variables = chat.effort(self.effort)[0] if self.effort else {}
         tools = () if self.tool_choice.mode == "none" else conversation.tools
         variables = {**chat.variables, **variables, **conversation.variables}
-        return chat.render(replace(conversation, tools=tools, variables=variables))
+        messages = conversation.messages if messages is None else messages
+        return chat.render(
+            replace(conversation, messages=messages, tools=tools, variables=variables)
+        )
 
     def prepare(
         self,
@@ -142,8 +146,7 @@ class ChatRequest:
         self, chat: ChatFormat, preparer: Preparer, params: SamplingParams, salt: str | None
     ) -> Prompt:
         def encoded(messages: Sequence[Message]) -> Prompt:
-            shown = replace(self, conversation=replace(self.conversation, messages=messages))
-            prompt = shown.render(chat)
+            prompt = self.render(chat, messages)
             media = {"image": prompt.images}
             given = {"prompt": prompt.text, "cache_salt": salt, "multi_modal_data": media}
             keep = params.truncate_prompt_tokens

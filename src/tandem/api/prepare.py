@@ -101,7 +101,8 @@ class Preparer:
             if photos:
                 given, literal = self.model.images.written_out(text, literal, photos)
             given = self._encode(given, add_special, keep_last, literal, salt)
-        token_ids = self.checked_ids(given, "prompt")
+        known = text and self.model.require_tokenizer("prompt").size <= self._vocab_size
+        token_ids = given if known else self.checked_ids(given, "prompt")
         if keep_last:
             token_ids = token_ids[-keep_last:]
         if not token_ids:

@@ -184,9 +184,9 @@ class Engine:
             raise RequestError(f"a request must hold 1 to {most} tokens, not {length}")
         if length >= request.prompt_len + max(request.max_tokens, 1):
             raise RequestError("the request already has all its tokens")
-        for ids in (request.token_ids, request.sampling.logit_bias, request.stop_token_ids):
-            if ids and not _all_below(ids, self.info.vocab_size):
-                raise RequestError(f"token ids must be from 0 to {self.info.vocab_size - 1}")
+        ids = [*request.token_ids, *request.sampling.logit_bias, *request.stop_token_ids]
+        if not _all_below(ids, self.info.vocab_size):
+            raise RequestError(f"token ids must be from 0 to {self.info.vocab_size - 1}")
 
 
 def _all_below(ids: Iterable[int], limit: int) -> bool:

@@ -27,7 +27,7 @@ from tandem.server.models import ModelPool, ServedModel
 from tandem.server.ollama.request import OllamaBody
 from tandem.server.options import ServerOptions
 from tandem.server.placement import PlacementView
-from tandem.server.respond import CLIENT_LEFT, Responder, client_leaves, send_json
+from tandem.server.respond import CLIENT_LEFT, Responder, send_json
 from tandem.server.routes import (
     NEVER_OFFERED,
     Convert,
@@ -102,15 +102,15 @@ class App:
                 return  # The page asks several times a second, which would drown the log.
             else:
                 body, size = await self._read(route, request, key, share)
-                model = await self._models.look_up(body.model)
-                prepared = await self._prepare(route, body, size, model, receive, held)
+                model, left = await self._models.look_up(body.model), scope["state"]["left"]
+                prepared = await self._prepare(route, body, size, model, left, held)
                 if isinstance(prepared, bytes):
                     self._capacity.hold(share, len(prepared))
                     await send_json(send, prepared, headers)
                 else:
                     prepared.arrived_at = started
                     exchange = self._start(prepared, model, share)
-                    responder = Responder(exchange, receive, send, share.measure)
+                    responder = Responder(exchange, left, send, share.measure)
                     status = await responder.run(headers)
                     cause = responder.cause
         except ClientDisconnect:
@@ -178,7 +178,7 @@ class App:
         body: Any,
         size: int,
         model: ServedModel,
-        receive: Receive,
+        left: asyncio.Future[None],
         held: ExitStack,
     ) -> Exchange | bytes:
         """Templates and tokenizing run on threads, so that streams flow on."""
@@ -203,17 +203,18 @@ class App:
 
         queue = model.service.dispatcher if model.service and isinstance(route, Generate) else None
         with self._capacity.preparing(model.name, queue):
-            service = await self._use(model, receive, held)
+            service = await self._use(model, left, held)
             return await off_loop("request", size, partial(work, service))
 
-    async def _use(self, model: ServedModel, receive: Receive, held: ExitStack) -> Service:
+    async def _use(
+        self, model: ServedModel, left: asyncio.Future[None], held: ExitStack
+    ) -> Service:
         """The model stays loaded until `held` ends."""
         held.callback(self._models.release, model, claim := self._models.acquire(model))
         if not claim.done():
-            held.callback((left := asyncio.create_task(client_leaves(receive))).cancel)
             either: list[asyncio.Future[Any]] = [claim, left]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-            if not left.cancel():
+            if left.done():
                 raise ClientDisconnect
         return claim.result()
 

@@ -25,7 +25,10 @@ _MAX_PIPELINED = 64
 
 
 class ClientConnection(HttpToolsProtocol):
-    """uvicorn's, which by itself waits for ever and takes headers of any size."""
+    """uvicorn's, which by itself waits for ever and takes headers of any size.
+
+    The future `left` in the ASGI state ends with it, which spares each request a task to watch it.
+    """
 
     on_lost: Callable[["ClientConnection"], None]
     _receiving = False
@@ -33,10 +36,12 @@ class ClientConnection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self.app_state["left"] = self.loop.create_future()
         self._read_at = self._written_at = time.monotonic()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        self.app_state["left"].set_result(None)
         self.on_lost(self)
 
     def data_received(self, data: bytes) -> None:
@@ -64,6 +69,8 @@ class ClientConnection(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         super().on_message_complete()
         self._receiving, self._head_bytes = False, 0
+        if not self.pipeline:  # A large body has paused it, and only a read shows a client leaving.
+            self.flow.resume_reading()
 
     def close_if_stalled(self, now: float, crowded: bool) -> None:
         unsent = self.transport.get_write_buffer_size()

@@ -1,5 +1,7 @@
 """What a protocol must supply: its request as choices, and their deltas as its response."""
 
+import hashlib
+import itertools
 import secrets
 import time
 from abc import ABC, abstractmethod
@@ -10,6 +12,8 @@ from tandem.api.generation import Delta, Generation
 from tandem.api.service import Service
 from tandem.server.errors import ApiError
 from tandem.server.fields import RequestFields
+
+_ID_KEY, _ID_NUMBERS = secrets.token_bytes(32), itertools.count()
 
 
 class Exchange(ABC):
@@ -68,4 +72,6 @@ class Exchange(ABC):
 
 
 def new_id(prefix: str) -> str:
-    return prefix + secrets.token_hex(12)
+    """Cannot be guessed from others. Asking the system for each would give up the GIL."""
+    number = next(_ID_NUMBERS).to_bytes(8)
+    return prefix + hashlib.blake2s(number, key=_ID_KEY, digest_size=12).hexdigest()

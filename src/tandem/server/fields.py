@@ -111,7 +111,7 @@ class GenerationBody(RequestFields, kw_only=True):
         self, defaults: dict[str, Any], own: dict[str, tuple[str, Any]]
     ) -> SamplingParams:
         """`own` adds a protocol's fields: from our name to the caller's name and value."""
-        given = {name: (name, getattr(self, name)) for name in _SAME_NAME}
+        given: dict[str, tuple[str, Any]] = {}
         if self.repetition_penalty is None:
             given["repetition_penalty"] = ("repeat_penalty", self.repeat_penalty)
             if self.repeat_penalty not in (None, 1) and self.repeat_last_n is None:
@@ -121,7 +121,8 @@ class GenerationBody(RequestFields, kw_only=True):
             biases = {token: -math.inf if bias is False else bias for token, bias in pairs}
             given["logit_bias"] = ("logit_bias", biases)
         given |= {name: pair for name, pair in own.items() if pair[1] is not None}
-        values = {name: value for name, (_, value) in given.items() if value is not None}
+        values = {name: value for name in _SAME_NAME if (value := getattr(self, name)) is not None}
+        values |= {name: value for name, (_, value) in given.items() if value is not None}
         try:
             return SamplingParams(**{"max_tokens": None, **defaults, **values})
         except RequestError as error:

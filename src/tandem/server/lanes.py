@@ -2,11 +2,12 @@
 
 import asyncio
 import ctypes
-import functools
 import gc
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache, partial
+from queue import SimpleQueue
 from typing import Literal, TypeVar
 
 from tandem.host import usable_cores
@@ -22,30 +23,47 @@ _LARGE_BYTES = 512 << 10
 async def off_loop(kind: Work, size: int, work: Callable[[], T]) -> T:
     """Waits only for work of the same kind and of a like `size`, in bytes of JSON."""
     lane = _lane(kind, (size > SMALL_BYTES) + (size > _LARGE_BYTES))
-    return await asyncio.get_running_loop().run_in_executor(lane, work)
+    outcome: asyncio.Future[T] = asyncio.Future()
+    lane.put(partial(_run, work, outcome))
+    return await outcome
 
 
 async def in_own_thread(work: Callable[[], T]) -> T:
     """For what may take minutes, such as loading a model. The process can end without it."""
-    outcome = Future[T]()
-    outcome.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(outcome)
+    outcome: asyncio.Future[T] = asyncio.Future()
+    threading.Thread(target=_run, args=(work, outcome), daemon=True).start()
+    return await outcome
 
 
-@functools.cache
-def _lane(kind: Work, size_class: int) -> ThreadPoolExecutor:
-    """Few of the largest run at once: tokenizing takes a hundred times the text's memory."""
-    cores = usable_cores()
-    threads = min(cores + 2, 8), min(cores, 4), min(1 + cores // 16, 4)
-    return ThreadPoolExecutor(threads[size_class], kind)
+def _run(work: Callable[[], T], outcome: asyncio.Future[T]) -> None:
+    if outcome.cancelled():
+        return
+    try:
+        settle = partial(outcome.set_result, work())
+    except BaseException as error:
+        settle = partial(outcome.set_exception, error)
+    with suppress(RuntimeError):  # The loop has closed.
+        outcome.get_loop().call_soon_threadsafe(_unless_cancelled, outcome, settle)
+
+
+def _unless_cancelled(outcome: asyncio.Future[T], settle: Callable[[], None]) -> None:
+    if not outcome.cancelled():
+        settle()
+
+
+@cache
+def _lane(kind: Work, size_class: int) -> SimpleQueue[Callable[[], None]]:
+    """A ThreadPoolExecutor's locks and second future take a tenth of a short request's time."""
+    jobs, cores = SimpleQueue[Callable[[], None]](), usable_cores()
+
+    def serve() -> None:
+        while True:
+            jobs.get()()
+
+    # Few of the largest run at once: tokenizing takes a hundred times the text's memory.
+    for _ in range((min(cores + 2, 8), min(cores, 4), min(1 + cores // 16, 4))[size_class]):
+        threading.Thread(target=serve, name=kind, daemon=True).start()
+    return jobs
 
 
 def return_freed_memory(cycles: bool = False) -> None:
@@ -57,4 +75,4 @@ def return_freed_memory(cycles: bool = False) -> None:
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
             trim(0)
 
-    _lane("answer", 2).submit(work)
+    _lane("answer", 2).put(work)

@@ -5,7 +5,7 @@ import copy
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from starlette.types import Receive, Send
+from starlette.types import Send
 
 from tandem.api.generation import Delta
 from tandem.server.errors import as_api_error
@@ -28,11 +28,6 @@ async def send_json(send: Send, body: bytes, headers: Mapping[str, str]) -> None
     await _send_body(send, body, last=True)
 
 
-async def client_leaves(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-
-
 async def _send_head(send: Send, headers: Mapping[str, str]) -> None:
     raw = [(name.encode(), value.encode()) for name, value in headers.items()]
     await send({"type": "http.response.start", "status": 200, "headers": raw})
@@ -48,29 +43,28 @@ async def _send_body(send: Send, data: bytes, last: bool = False) -> None:
 
 class Responder:
     def __init__(
-        self, exchange: Exchange, receive: Receive, send: Send, memory: Callable[[], int]
+        self, exchange: Exchange, left: asyncio.Future[None], send: Send, memory: Callable[[], int]
     ) -> None:
         self._exchange = exchange
         self._generation = exchange.generation
-        self._receive, self._send, self._memory = receive, send, memory
+        self._left, self._send, self._memory = left, send, memory
         self._reminder: asyncio.Task[None] | None = None
         self.cause = ""
         """Of an error that ended a stream."""
-        self._client_left = False
         self._silent = self._sending = False
 
     async def run(self, headers: Mapping[str, str]) -> int:
         """Returns the status to log. Raises only while an error can still be the response."""
-        watcher = asyncio.create_task(self._stop_when_client_leaves())
+        self._left.add_done_callback(self._stop)
         try:
             return await (self._stream if self._exchange.streaming else self._whole)(headers)
         finally:
-            watcher.cancel()
+            self._left.remove_done_callback(self._stop)
             self._generation.close()
 
     async def _whole(self, headers: Mapping[str, str]) -> int:
         deltas = [delta async for batch in self._generation.deltas(False) for delta in batch]
-        if self._client_left:
+        if self._left.done():
             return CLIENT_LEFT
         deltas.sort(key=lambda delta: delta.index)
         body = await self._written(lambda: encode(self._exchange.whole(deltas)))
@@ -99,7 +93,7 @@ class Responder:
                 if events and not self._generation.over:
                     await self._send_events(events)
                     events = b""
-            if self._client_left:
+            if self._left.done():
                 return CLIENT_LEFT
             events += exchange.closing_events()
         except Exception as error:
@@ -138,7 +132,5 @@ class Responder:
             events = escape_line_ends(self._exchange.keep_alive_events())
             await self._send({"type": "http.response.body", "body": events, "more_body": True})
 
-    async def _stop_when_client_leaves(self) -> None:
-        await client_leaves(self._receive)
-        self._client_left = True
+    def _stop(self, left: asyncio.Future[None]) -> None:
         self._generation.close()

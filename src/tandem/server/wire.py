@@ -26,6 +26,7 @@ T = TypeVar("T")
 encode = msgspec.json.Encoder().encode
 
 _FIELD_PATH = re.compile(r" - at `\$\.?(.*)`$")
+_TOO_DEEP = f"the JSON nests deeper than the limit of {MAX_JSON_DEPTH}"
 _MISSING_FIELD = re.compile(r"missing required field `(\w+)`")
 
 
@@ -53,18 +54,19 @@ def escape_line_ends(events: bytes) -> bytes:
 
 async def read_body(request: Request, hold: Callable[[int], None]) -> bytearray:
     """`hold` is told the size of each piece, and may refuse it."""
-    too_large = ApiError(
-        413, f"the body is above the limit of {MAX_BODY_BYTES >> 20} MiB", code="request_too_large"
-    )
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
+    _check_size(int(request.headers.get("content-length", 0)))
     body = bytearray()
     async for chunk in request.stream():
         hold(len(chunk))
         body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise too_large
+        _check_size(len(body))
     return body
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        message = f"the body is above the limit of {MAX_BODY_BYTES >> 20} MiB"
+        raise ApiError(413, message, code="request_too_large")
 
 
 def parse_body(raw: bytearray, shape: type[T]) -> T:
@@ -75,15 +77,14 @@ def parse_body(raw: bytearray, shape: type[T]) -> T:
             f"the JSON is above the limit of {MAX_JSON_VALUES} commas "
             f"or {MAX_JSON_CONTAINERS} brackets"
         )
-    too_deep = RequestError(f"the JSON nests deeper than the limit of {MAX_JSON_DEPTH}")
     try:
         value = _decode(raw.decode("utf-8-sig"))
     except RecursionError:
-        raise too_deep from None
+        raise RequestError(_TOO_DEEP) from None
     except ValueError as error:
         raise RequestError(f"the body is not valid JSON: {error}") from None
     if containers > MAX_JSON_DEPTH and nests_deeper(value, MAX_JSON_DEPTH):
-        raise too_deep
+        raise RequestError(_TOO_DEEP)
     if not isinstance(value, dict):
         raise RequestError("the body must be a JSON object")
     if issubclass(shape, GenerationBody):

@@ -96,9 +96,7 @@ class ChatFormat:
             opening = opening[1:]
         given = gathered([*opening, *messages]), tools, conversation.documents
         try:
-            sealed = TemplateInput(
-                *(self._guard.sealed(given) if self._guard.needed(given) else given)
-            )
+            sealed = TemplateInput(*self._guard.sealed(given))
         except RecursionError:
             raise refusal("messages", "hold a value that nests too deeply") from None
         prompt = self._fitter.render(sealed, conversation)

@@ -75,8 +75,10 @@ def run_template(source: str, variables: dict[str, Any] | None) -> str:
 @functools.lru_cache(maxsize=16)
 def _compile(source: str) -> jinja2.Template:
     try:
-        return _environment.from_string(source)
+        template = _environment.from_string(source)
     except (jinja2.TemplateSyntaxError, SyntaxError, RecursionError, MemoryError) as error:
         where = f" at line {line}" if (line := getattr(error, "lineno", None)) else ""
         reason = getattr(error, "message", None) or repr(error)
         raise RequestError(f"the chat template is invalid{where}: {reason}") from None
+    template.globals = dict(template.globals)  # Each render copies them, slowly from a ChainMap.
+    return template

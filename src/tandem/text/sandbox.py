@@ -4,6 +4,7 @@ One step of a template, such as comparing two deeply nested lists or padding a s
 ever or all memory, and nothing in its own process can stop it.
 """
 
+import functools
 import marshal
 import os
 import pkgutil
@@ -81,7 +82,7 @@ class _Child:
 
     def ask(self, job: bytes) -> bytes:
         try:
-            self.process.send_signal(signal.SIGCONT)  # It may have been stopped while idle.
+            os.kill(self.process.pid, signal.SIGCONT)  # It may have been stopped while idle.
             _send(self._connection, job)
             return _receive(self._answers)
         except BaseException:
@@ -118,9 +119,12 @@ def _receive(stream: BinaryIO) -> bytes:
     return message
 
 
+_function_named = functools.cache(pkgutil.resolve_name)
+
+
 def _answer(job: bytes) -> bytes:
     name, arguments, seconds = marshal.loads(job)
-    function = pkgutil.resolve_name(name)
+    function = _function_named(name)
     signal.setitimer(signal.ITIMER_PROF, seconds)  # Nothing handles it, so it ends the process.
     try:
         return marshal.dumps((function(*arguments), None))

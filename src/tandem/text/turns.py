@@ -18,7 +18,9 @@ from tandem.text.markers import Span
 from tandem.text.tokenizer import Tokenizer
 
 _LEAST_TURN = 1024
-"""Characters. Shorter turns are joined to the next, and a shorter text is not worth a search."""
+"""Characters. Shorter turns are joined to the next."""
+_LEAST_TURNS = 8
+"""A shorter text takes 2 ms, and keeping it makes the tokenizer's small allocations slower."""
 _MOST_BYTES = 1 << 25
 
 
@@ -40,7 +42,7 @@ class TurnCache:
     ) -> list[int]:
         """As `Tokenizer.encode`. Its speed tells nothing about the texts of another `salt`."""
         tokenizer = self._tokenizer
-        if len(text) <= _LEAST_TURN:
+        if len(text) <= _LEAST_TURNS * _LEAST_TURN:
             return tokenizer.encode(text, add_special_tokens, literal)
         ends = [end for _, end in literal]
         token_ids = array("I", tokenizer.leading_ids * add_special_tokens)

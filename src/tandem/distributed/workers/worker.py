@@ -6,6 +6,7 @@ import os
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -45,6 +46,7 @@ from tandem.options import EngineOptions
 from tandem.timing.estimator import CostEstimator
 
 MakeEngine = Callable[[EngineOptions, int | None], Engine]
+_QUICK_SECONDS = 0.05
 
 
 class Worker:
@@ -80,7 +82,7 @@ class Worker:
             self._sides.append(self._prefill)
             self._wakeups.append(listener.fileno())
         self.ready = Ready(engine.info, engine.stats(), self._meter.cost, identity, address)
-        engine.before_prefill = lambda: channel.send(pack_progress([], self._stats(), []))
+        engine.before_prefill, self._announced_at = self._announce_prefill, 0.0
 
     def run(self) -> None:
         """Until the channel closes."""
@@ -105,6 +107,12 @@ class Worker:
             if stepping or messages or self._updates or stats != before:
                 channel.send(pack_progress(self._updates, stats, meter.take_spans()))
                 self._updates = []
+
+    def _announce_prefill(self) -> None:
+        """Where prompts follow each other quickly, the report after each step is soon enough."""
+        if (now := time.monotonic()) - self._announced_at > _QUICK_SECONDS:
+            self._announced_at = now
+            self._channel.send(pack_progress([], self._stats(), []))
 
     def _stats(self) -> EngineStats:
         stats = self._engine.stats()

@@ -120,16 +120,13 @@ def _adapter_digests(engine: EngineOptions) -> dict[str, str]:
 class _Call:
     """The client's side of one ASGI request."""
 
-    body: bytes | None
+    body: bytes
     status: int = 0
     request_id: str = ""
     pieces: list[bytes] = field(default_factory=list)
 
     async def receive(self) -> Message:
-        body, self.body = self.body, None
-        if body is None:
-            await asyncio.Future()  # This client never leaves.
-        return {"type": "http.request", "body": body}
+        return {"type": "http.request", "body": self.body}
 
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
@@ -172,7 +169,7 @@ class _Job:
         return self._open_rows > 0 and (sequences >= most or self._open_bytes > _MOST_OPEN_BYTES)
 
     async def _answer(self, row: Row, advance: Callable[[], object]) -> None:
-        call = _Call(None) if row.problem else await self._post(row)
+        call = _Call(b"") if row.problem else await self._post(row)
         body = escape_line_ends(b"".join(call.pieces)).rstrip()
         self._results.write(row, self._mark(row), call.status, call.request_id, body)
         advance()
@@ -184,8 +181,8 @@ class _Job:
         """A refusal that is not the row's own doing is no result."""
         while True:
             scope = {"type": "http", "method": "POST", "path": row.url, "headers": []}
-            call = _Call(row.body)
-            await self._app({**scope, "state": {"surplus": False}}, call.receive, call.send)
+            call, state = _Call(row.body), {"surplus": False, "left": asyncio.Future()}
+            await self._app({**scope, "state": state}, call.receive, call.send)
             if call.status not in _BUSY:
                 return call
             if not self._dispatcher.ready:

@@ -105,7 +105,8 @@ class Fitter:
         if any(kind.reasoning for kind in pattern.kinds) and self._wants_reasoning_as_text:
             given = replace(given, entries=list(map(self._reasoning_as_text, given.entries)))
         # The cache must not keep a caller's large values alive.
-        search = self._repairs if len(repr(pattern)) < 1 << 14 else self._fewest_repairs
+        small = len(pattern.kinds) <= 128 and len(repr(pattern.variables)) < 1 << 14
+        search = self._repairs if small else self._fewest_repairs
         try:
             repairs = search(pattern, self._always)
             if given.tools and Repair.DESCRIBE_TOOLS not in repairs:

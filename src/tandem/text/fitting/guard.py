@@ -20,14 +20,17 @@ class Guard:
         self._tokenizer = tokenizer
         self._own_markers = own_markers
 
-    def needed(self, *values: Any) -> bool:
-        """One search of everything, which nearly always finds nothing."""
-        texts: list[str] = []
-        _mapped(values, lambda text, role: texts.append(text), "")
-        return bool(self._tokenizer.marker_spans("\n".join(texts)))
-
     def sealed(self, value: Any) -> Any:
-        return _mapped(value, self._sealed_text, "")
+        """After one search of everything, which nearly always finds nothing."""
+        texts: list[str] = []
+
+        def noted(text: str, role: str) -> str:
+            texts.append(text)
+            return text
+
+        _mapped(value, noted, "")
+        found = self._tokenizer.marker_spans("\n".join(texts))
+        return _mapped(value, self._sealed_text, "") if found else value
 
     def _sealed_text(self, text: str, role: str) -> str:
         allowed = self._own_markers if role in ("system", "assistant") else ()
@@ -45,18 +48,19 @@ def unsealed(prompt: str) -> tuple[str, list[Span]]:
     return "".join(pieces), spans
 
 
-def _mapped(value: Any, change: Callable[[str, str], Any], role: str) -> Any:
+def _mapped(value: Any, change: Callable[[str, str], str], role: str) -> Any:
     """With every string changed. Only an entry's own words have its role."""
     if isinstance(value, str):
         return change(value, role)
-    if isinstance(value, Mapping):
-        return {_mapped(k, change, ""): _mapped(v, change, "") for k, v in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return [_mapped(own, change, "") for own in value]
-    if isinstance(value, Call):
-        return Call(*_mapped((value.name, value.arguments, value.id), change, ""))
     if isinstance(value, Entry):
         names = ("name", "reasoning", "calls", "results", "call_id", "extra")
         fields = {n: _mapped(own, change, "") for n in names if (own := getattr(value, n))}
-        return replace(value, text=change(value.text, value.role), **fields)
+        text = change(value.text, value.role)
+        return replace(value, text=text, **fields) if fields or text != value.text else value
+    if isinstance(value, Call):
+        return Call(*_mapped((value.name, value.arguments, value.id), change, ""))
+    if isinstance(value, Mapping):
+        return {_mapped(k, change, ""): _mapped(v, change, "") for k, v in value.items()}
     return value

@@ -23,35 +23,34 @@ _NUMBERED_TAG = re.compile(rf"({_TAG}\d{{7}})")
 
 def tagged(messages: Sequence[Message], refused: str | None) -> tuple[list[Message], list[Any]]:
     """The messages with a tag for each image, and the images. `refused` says why none may."""
-    sources: list[Any] = []
+    shown, sources = list(messages), list[Any]()
+    for at, message in enumerate(messages):
+        if _has_image(message.parts):
+            if refused:
+                raise refusal(message.where, f"has an image, but {refused}")
+            shown[at] = replace(message, parts=_written(message.parts, sources))
+    return shown, sources
 
-    def written(parts: Sequence[Any], where: str) -> list[Any]:
-        parts = [
-            replace(part, content=written(part.content, where))
-            if isinstance(part, Result)
-            else part
-            for part in parts
-        ]
-        if not any(isinstance(part, Image) for part in parts):
-            return parts
-        if refused:
-            raise refusal(where, f"has an image, but {refused}")
-        text = ""
-        for kind, run in itertools.groupby(parts, type):
-            if kind is Text:
-                text += "\n".join(part.text for part in run)
-            for image in run if kind is Image else ():
-                text += f"{_TAG}{len(sources):07}"
-                sources.append(image.source)
-        return [*(part for part in parts if not isinstance(part, Text | Image)), Text(text)]
 
-    def has_image(parts: Sequence[Any]) -> bool:
-        return any(type(p) is Image or (type(p) is Result and has_image(p.content)) for p in parts)
+def _has_image(parts: Sequence[Any]) -> bool:
+    return any(type(p) is Image or (type(p) is Result and _has_image(p.content)) for p in parts)
 
-    each = (
-        replace(m, parts=written(m.parts, m.where)) if has_image(m.parts) else m for m in messages
-    )
-    return list(each), sources
+
+def _written(parts: Sequence[Any], sources: list[Any]) -> list[Any]:
+    parts = [
+        replace(part, content=_written(part.content, sources)) if type(part) is Result else part
+        for part in parts
+    ]
+    if not any(isinstance(part, Image) for part in parts):
+        return parts
+    text = ""
+    for kind, run in itertools.groupby(parts, type):
+        if kind is Text:
+            text += "\n".join(part.text for part in run)
+        for image in run if kind is Image else ():
+            text += f"{_TAG}{len(sources):07}"
+            sources.append(image.source)
+    return [*(part for part in parts if not isinstance(part, Text | Image)), Text(text)]
 
 
 def marked(prompt: str, sources: list[Any], marker: str) -> tuple[str, list[Any]]:
