@@ -1,5 +1,6 @@
 """What goes into an engine and what comes out. Plain data, so it can cross processes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -63,7 +64,7 @@ class Request:
     """One sequence, already validated. A call with `n` choices is `n` of these."""
 
     id: int
-    token_ids: list[int]
+    token_ids: Sequence[int]
     """The prompt, then any tokens that another engine already generated for this request."""
     prompt_len: int
     max_tokens: int

@@ -1,5 +1,6 @@
 import gc
 import json
+import pickle
 import signal
 import subprocess
 import sys
@@ -201,6 +202,15 @@ def test_padding_rows_of_the_vocabulary_are_never_sampled(tiny_model, tmp_path):
     llm = LLM(tiny_model("llama"), tokenizer=tmp_path, device="cpu", seed=1)
     params = SamplingParams(temperature=5, max_tokens=200, ignore_eos=True, logit_bias={900: 100})
     assert max(answer(llm, [3], params).token_ids) < 40
+
+
+@pytest.mark.parametrize("given", [[5, 6, 7], (5, 6, 7), list(np.arange(5, 8))])
+def test_a_prompt_of_ids_comes_back_as_a_list_of_plain_integers(tiny_model, given):
+    llm = LLM(tiny_model("llama"), skip_tokenizer_init=True, device="cpu")
+    [first, second] = llm.generate([given] * 2, greedy(min_tokens=2), use_tqdm=False)
+    for result in first, pickle.loads(pickle.dumps(second)):
+        assert json.dumps(result.prompt_token_ids) == "[5, 6, 7]"
+        assert result.prompt_token_ids is result.prompt_token_ids is not given
 
 
 def test_token_ids_alone_need_no_text_or_server_library(tiny_model):

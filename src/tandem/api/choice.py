@@ -1,5 +1,6 @@
 """One sequence's answer as it grows: an engine's updates in, text out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,13 +9,20 @@ from tandem.messages import Admission, FinishReason, Request, Tile, TokenScore, 
 
 @dataclass(slots=True)
 class Prompt:
-    token_ids: list[int]
+    ids: Sequence[int]
+    """An array of them goes to the device as it is. Making a list takes longer than that."""
     text: str | None = None
     cache_salt: str = ""
     tiles: tuple[Tile, ...] = ()
     stop_ids: frozenset[int] = frozenset()
     """What ends an answer to this kind of prompt, beside the end of the sequence."""
     truncated: bool = False
+
+    @property
+    def token_ids(self) -> list[int]:
+        if not isinstance(self.ids, list):
+            self.ids = list(self.ids)
+        return self.ids
 
 
 class ChoiceState:

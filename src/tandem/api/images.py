@@ -71,7 +71,7 @@ class Images:
         spans = [(start + shift, stop + shift) for (start, stop), shift in moved]
         return "".join(pieces) + text[end:], spans
 
-    def tiles(self, token_ids: list[int], photos: list[Photo], salt: str) -> tuple[Tile, ...]:
+    def tiles(self, token_ids: Sequence[int], photos: list[Photo], salt: str) -> tuple[Tile, ...]:
         vision, placed, used = self._vision, [], 0
         places = [at for at, token in enumerate(token_ids) if token == self._token_id]
         counts = [vision.tokens(*size) for photo in photos for size in vision.sizes(*photo.size)]

@@ -90,6 +90,7 @@ class OutputBuilder:
         if kind is RequestOutputKind.FINAL_ONLY and not all(c.finish_reason for c in self.choices):
             return None
         result = self.build()
+        result.prompt_token_ids = self.choices[0].prompt.token_ids  # One list for them all.
         if kind is RequestOutputKind.DELTA:
             earlier, self._streamed = self._streamed, result.outputs
             if earlier:
@@ -107,7 +108,7 @@ class OutputBuilder:
         return RequestOutput(
             request_id=self.request_id,
             prompt=first.prompt.text,
-            prompt_token_ids=first.prompt.token_ids,
+            prompt_token_ids=first.prompt.ids,  # type: ignore[arg-type]
             prompt_logprobs=self._prompt_logprobs,
             outputs=[self._completion(choice) for choice in self.choices],
             finished=all(choice.finish_reason for choice in self.choices),

@@ -102,7 +102,7 @@ class Preparer:
                 given, literal = self.model.images.written_out(text, literal, photos)
             given = self._encode(given, add_special, keep_last, literal, salt)
         known = text and self.model.require_tokenizer("prompt").size <= self._vocab_size
-        token_ids = given if known else self.checked_ids(given, "prompt")
+        token_ids = given if known else self._packed_ids(given, "prompt")
         if keep_last:
             token_ids = token_ids[-keep_last:]
         if not token_ids:
@@ -174,7 +174,7 @@ class Preparer:
             stop_ids = _shared(
                 stop_ids.union(self.checked_ids(params.stop_token_ids, "stop_token_ids"))
             )
-        room = self.context - len(prompt.token_ids)
+        room = self.context - len(prompt.ids)
         max_tokens = room if params.max_tokens is None else min(int(params.max_tokens), room)
         sampling, allowed = self._sampling_fields(params), self._allowed_ids(params)
         banned = self._bad_words(params) if params.bad_words else ()
@@ -187,8 +187,8 @@ class Preparer:
         requests = [
             Request(
                 id=request_id,
-                token_ids=prompt.token_ids,
-                prompt_len=len(prompt.token_ids),
+                token_ids=prompt.ids,
+                prompt_len=len(prompt.ids),
                 max_tokens=max_tokens,
                 sampling=Sampling(**sampling, choice=index),
                 stop_token_ids=stop_ids,
@@ -270,6 +270,9 @@ class Preparer:
 
     def checked_ids(self, given: Any, name: str) -> list[int]:
         """A copy, of plain integers that the model has embeddings for."""
+        return self._packed_ids(given, name).tolist()
+
+    def _packed_ids(self, given: Any, name: str) -> "array[int]":
         if isinstance(given, np.ndarray):
             given = given.tolist()
         if not isinstance(given, Sequence | set | frozenset) or isinstance(given, str | bytes):
@@ -278,7 +281,7 @@ class Preparer:
         try:
             packed = array("I", given)
             if np.frombuffer(packed, np.uint32).max(initial=0) < self._vocab_size:
-                return packed.tolist()
+                return packed
         except (TypeError, OverflowError):
             pass
         raise RequestError(

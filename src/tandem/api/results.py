@@ -1,7 +1,9 @@
 """What the Python API returns. Names follow vLLM's."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(slots=True)
@@ -55,6 +57,20 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int
+
+
+def _listed_when_read(slot: Any) -> property:
+    """For a field that may be given as an array, and that few callers read."""
+
+    def get(self: object) -> Any:
+        if isinstance(value := slot.__get__(self), array):
+            slot.__set__(self, value := value.tolist())
+        return value
+
+    return property(get, slot.__set__)
+
+
+RequestOutput.prompt_token_ids = _listed_when_read(RequestOutput.prompt_token_ids)  # type: ignore
 
 
 @dataclass(slots=True)

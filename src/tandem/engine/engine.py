@@ -184,14 +184,14 @@ class Engine:
             raise RequestError(f"a request must hold 1 to {most} tokens, not {length}")
         if length >= request.prompt_len + max(request.max_tokens, 1):
             raise RequestError("the request already has all its tokens")
-        ids = [*request.token_ids, *request.sampling.logit_bias, *request.stop_token_ids]
-        if not _all_below(ids, self.info.vocab_size):
+        others = [*request.sampling.logit_bias, *request.stop_token_ids]
+        if not _all_below(self.info.vocab_size, request.token_ids, others):
             raise RequestError(f"token ids must be from 0 to {self.info.vocab_size - 1}")
 
 
-def _all_below(ids: Iterable[int], limit: int) -> bool:
+def _all_below(limit: int, ids: Iterable[int], others: Iterable[int]) -> bool:
     """For a long conversation, `min` and `max` would take longer than all of its scheduling."""
     try:
-        return bool(np.frombuffer(array("I", ids), np.uint32).max() < limit)
+        return bool(np.frombuffer(array("I", ids) + array("I", others), np.uint32).max() < limit)
     except OverflowError:
         return False

@@ -46,9 +46,9 @@ class ImageEncoder:
 
     def add(self, request: Request) -> None:
         if (stand_in := self._vision.stand_in) is not None:
-            request = replace(request, token_ids=request.token_ids.copy())
+            request = replace(request, token_ids=(token_ids := list(request.token_ids)))
             for tile in request.tiles:
-                request.token_ids[tile.start : tile.start + tile.count] = [stand_in] * tile.count
+                token_ids[tile.start : tile.start + tile.count] = [stand_in] * tile.count
         known = {t.key: self._cache[t.key] for t in request.tiles if t.key in self._cache}
         self._open[request.id] = self.waiting[request.id] = _Open(request, known)
 

@@ -110,8 +110,8 @@ class Masks:
             self._need_tokens.add(request.id)
         self._requests[request.id] = _Masked(
             request,
-            request.token_ids[request.prompt_len :],
-            request.token_ids[request.prompt_len :],
+            list(request.token_ids[request.prompt_len :]),
+            list(request.token_ids[request.prompt_len :]),
             bad_words,
             None if allowed is None else _bits(frozenset(allowed), size, False),
             _bits(frozenset(stops), size, True) if request.min_tokens else None,

@@ -43,14 +43,17 @@ class PagePool:
     def match(self, keys: Iterable[bytes]) -> list[int]:
         """Takes hold of the pages published under `keys`, up to the first that is missing."""
         pages, holders, cold, recent = [], self._holders, self._cold, self._least_recent_first
+        before = len(cold) + len(recent)
         for page in map(self._page_of.get, keys):
             if page is None:
                 break
-            if not holders[page]:
-                del (cold if page in cold else recent)[page]
-                self.in_use += 1
-            holders[page] += 1
+            if holders[page]:
+                holders[page] += 1
+            else:
+                del (cold if cold and page in cold else recent)[page]
+                holders[page] = 1
             pages.append(page)
+        self.in_use += before - len(cold) - len(recent)
         return pages
 
     def hold(self, pages: list[int]) -> list[int]:
@@ -95,17 +98,19 @@ class PagePool:
 
     def release(self, pages: Sequence[int], cold: bool = False) -> None:
         cached = self._cold if cold else self._least_recent_first
+        holders, kept = self._holders, self._key_of if self._keep_released else ()
+        before = len(cached) + len(self._freed)
         # Last page first, so that a prefix outlives its continuations.
         for page in reversed(pages):
-            self._holders[page] -= 1
-            if self._holders[page]:
+            holders[page] = left = holders[page] - 1
+            if left:
                 continue
-            self.in_use -= 1
-            if self._keep_released and page in self._key_of:
+            if page in kept:
                 cached[page] = None
             else:
                 self._forget(page)
                 self._freed.append(page)
+        self.in_use -= len(cached) + len(self._freed) - before
 
     def _take(self) -> int:
         if self._freed:

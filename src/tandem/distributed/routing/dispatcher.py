@@ -60,7 +60,7 @@ class _Open:
     def resumed(self) -> Request:
         if not self.generated:
             return self.request
-        token_ids = self.request.token_ids + self.generated
+        token_ids = [*self.request.token_ids, *self.generated]
         return replace(self.request, token_ids=token_ids, prompt_logprobs=None, group=None)
 
     def count_crash(self) -> None:

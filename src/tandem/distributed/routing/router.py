@@ -171,7 +171,7 @@ class Router:
             self._usual_output += change / (8 if change > 0 else 24)
 
     def _keys(
-        self, request: Request, token_ids: list[int], known: Sequence[bytes] = ()
+        self, request: Request, token_ids: Sequence[int], known: Sequence[bytes] = ()
     ) -> list[bytes]:
         """None where there is no choice to inform."""
         if len(self.replicas) == 1 or (not self._prefix_caching and request.group is None):

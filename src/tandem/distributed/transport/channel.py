@@ -4,6 +4,7 @@ import select
 import socket
 import ssl
 import struct
+from array import array
 from collections.abc import Iterable
 from typing import Any
 
@@ -26,7 +27,7 @@ class Channel:
         connection.setblocking(False)
         self._longest = longest
         self._socket = connection
-        self._encoder = msgspec.msgpack.Encoder()
+        self._encoder = msgspec.msgpack.Encoder(enc_hook=array.tolist)
         self._decoder = msgspec.msgpack.Decoder(incoming)
         self._scratch = memoryview(bytearray(_READ_SIZE))
         self._received = bytearray()

@@ -175,7 +175,7 @@ class _Sequel(ChatRequest):
             before = before[-room:] if room > 0 else []
         joined = preparer.prompt(start + before + prompt.token_ids[len(start) :])
         tiles = tuple(replace(tile, start=tile.start + len(before)) for tile in prompt.tiles)
-        return replace(prompt, token_ids=joined.token_ids, tiles=tiles)
+        return replace(prompt, ids=joined.ids, tiles=tiles)
 
 
 class _Message(msgspec.Struct):
