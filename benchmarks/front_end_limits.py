@@ -15,8 +15,9 @@ import secrets
 import time
 from contextlib import suppress
 
+import psutil
 import uvloop
-from front_cost import MODEL, PROMPT_TOKENS, metric, stream
+from front_cost import MODEL, PROMPT_TOKENS, stream
 
 from tandem.api.service import Service
 from tandem.api.settings import split_options
@@ -115,11 +116,11 @@ def routing_seconds(count, requests=500):
     return (time.process_time() - started) / requests
 
 
-def measure(port, count, streams):
+def measure(server, port, count, streams):
     def cpu_seconds(action):
-        before, started = metric(port, "process_cpu_seconds_total"), time.perf_counter()
+        before, started = sum(server.cpu_times()[:2]), time.perf_counter()
         action()
-        return metric(port, "process_cpu_seconds_total") - before, time.perf_counter() - started
+        return sum(server.cpu_times()[:2]) - before, time.perf_counter() - started
 
     stream(port, "completions", 16, 64, 2)
     request = cpu_seconds(lambda: stream(port, "completions", 16, 512, 1))[0] / 512
@@ -145,7 +146,7 @@ def main():
     for count in args.workers:
         server, port = spawn(serve, FixedDirectory(count, address, secret))
         try:
-            measure(port, count, args.streams)
+            measure(psutil.Process(server.pid), port, count, args.streams)
         finally:
             server.kill()
 

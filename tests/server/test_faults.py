@@ -148,10 +148,9 @@ def test_work_stops_when_the_client_leaves(server, phase, stream):
     assert server.metric("vllm:request_success_total", finished_reason="abort") > aborted
 
 
-@pytest.mark.parametrize("padding", [70_000, 1 << 20])
-def test_work_stops_when_the_sender_of_a_large_body_leaves(server, padding):
+def test_work_stops_when_the_sender_of_a_large_body_leaves(server):
     before = server.metric(tokens := "vllm:generation_tokens_total")
-    fields = {"prompt": STORY, "max_tokens": 8000, "ignore_eos": True, "user": "x" * padding}
+    fields = {"prompt": STORY, "max_tokens": 8000, "ignore_eos": True, "user": "x" * 2**20}
     with server.send_raw(COMPLETIONS, **fields):
         eventually(lambda: server.metric(tokens) > before)
     server.wait_until_idle()

@@ -106,7 +106,7 @@ def test_a_request_that_kills_its_worker_while_it_is_read_fails_alone(tiny_model
     dispatcher = llm._engine.dispatcher
     submit = dispatcher.submit
     dispatcher.submit = lambda requests, receiver: submit(
-        [replace(r, min_tokens="unreadable") if r.token_ids == [7] else r for r in requests],
+        [replace(r, min_tokens="unreadable") if r.token_ids[0] == 7 else r for r in requests],
         receiver,
     )
     results = llm.generate([[1, 2], [7], [1, 2], [1, 2]], params, use_tqdm=False)
