@@ -76,7 +76,7 @@ def embed_kernel(
 
     norms = tl.arange(0, triton.next_power_of_2(NORMS))
     sums = tl.zeros(norms.shape, tl.float64)
-    if table is not None:
+    if residual is not None:  # Triton 3.6 cannot compare a tuple that holds None, as a table may.
         token_id = tl.load(row + row_tokens + position, real, 0).to(tl.int64)
         columns = tl.arange(0, triton.next_power_of_2(HIDDEN))
         inside = columns < HIDDEN
