@@ -246,10 +246,13 @@ class Attention:
         if mix >= Mix.CHUNKS:
             wide = blockings.split if split else blockings.wide
             blocks = (triton.cdiv(tokens, kind.tokens_in(wide)) + 8) * spec.kv_heads
-            if split:
+            if wide.kernel:
+                blocks = processors if split else min(blocks, processors)
+                launch(
+                    wide.kernel, kind.wide_items, blocks, wide, partials=self._partials, SPLIT=split
+                )
+            elif split:
                 launch_plain(kind.wide_items, max(blocks, 2 * kind.room), wide, self._partials)
-            elif wide.kernel:
-                launch(wide.kernel, kind.wide_items, min(blocks, processors), wide)
             else:
                 launch_plain(kind.wide_items, blocks, wide, None)
         blocks = singles * spec.kv_heads

@@ -71,6 +71,7 @@ class Blockings:
 
             kernel = own.prompt_attention_kernel
             wide = Blocking(own.ROWS.value, own.TILE.value, 4, 1, registers=168, kernel=kernel)
+            split = wide
         return cls(narrow, wide, split)
 
 

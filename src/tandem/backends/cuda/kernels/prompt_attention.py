@@ -2,7 +2,7 @@
 
 Shapes and layouts are the same. A block is three groups of four warps: one copies pages into a ring
 of tiles in shared memory, and two take half of an item's 128 rows each. Each of those two starts
-one tile's weighted sum before the next tile's softmax, and they share no barrier, so the tensor
+one tile's weighted sum before the next tile's softmax, and they take turns at it, so the tensor
 cores nearly always have work. Plain Triton cannot say that, so this is in its lower layer, Gluon.
 It pays at a head size of 128. At 64 the softmax outlasts the matmuls, and it gains nothing.
 """
@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from tandem.backends.cuda.kernels.attention import NO_PEAK
 from tandem.backends.cuda.kernels.common import PAGE, start_next_kernel, wait_for_inputs
-from tandem.backends.cuda.layout import ITEM_FIELDS, ROW_PAGES
+from tandem.backends.cuda.layout import ITEM_FIELDS, PARTIAL_SLOTS, ROW_PAGES
 
 ROWS, TILE, STAGES = tl.constexpr(128), tl.constexpr(128), tl.constexpr(2)
 HALF = tl.constexpr(ROWS // 2)
@@ -32,26 +32,46 @@ def prompt_attention_kernel(
     queries,
     cache,
     out,
+    partials,
     HEADS: gl.constexpr,
     KV_HEADS: gl.constexpr,
     HEAD_DIM: gl.constexpr,
     WINDOW: gl.constexpr,
     GAP: gl.constexpr,
+    SPLIT: gl.constexpr,
     CHAINED: gl.constexpr,
 ):
-    """A ring is its tiles, and for each a barrier that says it is full and one that it is free."""
+    """A ring is its tiles, and for each a barrier that says it is full and one that it is free.
+
+    After the two rings comes a barrier for each half's turn.
+    """
     rings = ()
     for _ in gl.static_range(2):
         tiles = gl.allocate_shared_memory(gl.bfloat16, [STAGES, TILE, HEAD_DIM], SWIZZLED)
         rings += ((tiles, _barriers(128), _barriers(2)),)
+    rings += (_barriers(1),)
     work = step + gl.load(step + section + 1), gl.load(step + section) * KV_HEADS
     wait_for_inputs(CHAINED)
     start_next_kernel(CHAINED)
     gl.warp_specialize(
         [
-            (_attend, (work, rings, queries, out, gl.constexpr(0), HEADS, KV_HEADS, WINDOW)),
-            (_attend, (work, rings, queries, out, HALF, HEADS, KV_HEADS, WINDOW)),
-            (_copy, (work, rings, rows, row_stride, cache, KV_HEADS, WINDOW, GAP)),
+            (
+                _attend,
+                (
+                    work,
+                    rings,
+                    queries,
+                    out,
+                    partials,
+                    gl.constexpr(0),
+                    HEADS,
+                    KV_HEADS,
+                    WINDOW,
+                    SPLIT,
+                ),
+            ),
+            (_attend, (work, rings, queries, out, partials, HALF, HEADS, KV_HEADS, WINDOW, SPLIT)),
+            (_copy, (work, rings, rows, row_stride, cache, KV_HEADS, GAP)),
         ],
         [4, 4],
         [232, 40],
@@ -80,12 +100,11 @@ def _index(turn):
 
 
 @gluon.jit
-def _item(work, turn, KV_HEADS: gl.constexpr, WINDOW: gl.constexpr):
+def _item(work, turn, KV_HEADS: gl.constexpr):
     index = _index(turn)
     item = work[0] + index // KV_HEADS * ITEM_FIELDS
     count, start = gl.load(item + 1), gl.load(item + 3)
-    first_tile = 0 if WINDOW is None else gl.maximum(start - WINDOW + 1, 0) // TILE
-    return item, index % KV_HEADS, count, start, first_tile, gl.load(item + 5)
+    return item, index % KV_HEADS, count, start, gl.load(item + 4), gl.load(item + 5)
 
 
 @gluon.jit
@@ -96,7 +115,6 @@ def _copy(
     row_stride,
     cache,
     KV_HEADS: gl.constexpr,
-    WINDOW: gl.constexpr,
     GAP: gl.constexpr,
 ):
     HEAD_DIM: gl.constexpr = rings[0][0].shape[2]
@@ -107,7 +125,7 @@ def _copy(
     lines = offsets % PAGE * HEAD_DIM + gl.arange(0, HEAD_DIM, gl.SliceLayout(0, LINES))[None, :]
     copied = 0
     for turn in range(_turns(work)):
-        item, kv_head, count, start, first_tile, end_tile = _item(work, turn, KV_HEADS, WINDOW)
+        item, kv_head, count, start, first_tile, end_tile = _item(work, turn, KV_HEADS)
         table = rows + gl.load(item + 2).to(gl.int64) * row_stride + ROW_PAGES
         for tile in range(first_tile, end_tile):
             last = start + count - 1
@@ -136,10 +154,12 @@ def _attend(
     rings,
     queries,
     out,
+    partials,
     FIRST_ROW: gl.constexpr,
     HEADS: gl.constexpr,
     KV_HEADS: gl.constexpr,
     WINDOW: gl.constexpr,
+    SPLIT: gl.constexpr,
 ):
     GROUP: gl.constexpr = HEADS // KV_HEADS
     HEAD_DIM: gl.constexpr = rings[0][0].shape[2]
@@ -152,13 +172,16 @@ def _attend(
     asking = gl.allocate_shared_memory(gl.bfloat16, [HALF, HEAD_DIM], SWIZZLED)
     used = 0
     for turn in range(_turns(work)):
-        item, kv_head, count, start, first_tile, end_tile = _item(work, turn, KV_HEADS, WINDOW)
+        item, kv_head, count, start, first_tile, end_tile = _item(work, turn, KV_HEADS)
         first = (gl.load(item).to(gl.int64) * HEADS + kv_head * GROUP) * HEAD_DIM
         asking.store(gl.load(queries + first + lines, lanes < count * GROUP, 0.0))
         hopper.fence_async_shared()
-        context = asking, start + tokens, rings
+        context = asking, start + tokens, rings, gl.constexpr(FIRST_ROW // HALF)
 
-        scores = hopper.warpgroup_mma_wait(0, [_start_scores(asking, rings[0], used)])
+        _await_turn(rings, FIRST_ROW // HALF, used)
+        scoring = _start_scores(asking, rings[0], used)
+        _pass_turn(rings, FIRST_ROW // HALF)
+        scores = hopper.warpgroup_mma_wait(0, [scoring])
         _give_back(rings[0], used)
         peak = gl.full([HALF, 1], NO_PEAK, gl.float32, SCORES)
         mass = gl.zeros([HALF, 1], gl.float32, SCORES)
@@ -168,30 +191,44 @@ def _attend(
         state = fractions, share, peak, mass, weighted, used
         first_tile += 1
         if WINDOW is None:
-            seen_by_all = gl.maximum((start + 1) // TILE, first_tile)
+            seen_by_all = gl.minimum(gl.maximum((start + 1) // TILE, first_tile), end_tile)
             state = _walk(state, context, first_tile, seen_by_all, WINDOW, False)
             first_tile = seen_by_all
         state = _walk(state, context, first_tile, end_tile, WINDOW, True)
-        fractions, share, _, mass, weighted, used = state
+        fractions, share, peak, mass, weighted, used = state
         weights = _as_operand(fractions, weighted)
         weighted = _start_sums(weights, weighted, share, rings[1], used)
         weighted = hopper.warpgroup_mma_wait(0, [weighted, weights])[0]
         _give_back(rings[1], used)
         used += 1
 
+        slot = gl.load(item + 6) if SPLIT else -1
+        if SPLIT:
+            own = FIRST_ROW + gl.arange(0, HALF, gl.SliceLayout(1, SUMS))[:, None]
+            slots = slot % PARTIAL_SLOTS + slot // PARTIAL_SLOTS * (own // GROUP)
+            partial = partials + (slots * HEADS + kv_head * GROUP + own % GROUP) * (HEAD_DIM + 8)
+            real = (own < count * GROUP) & (slot >= 0)
+            across = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, SUMS))[None, :]
+            gl.store(partial + across, weighted, real)
+            # All eight spare floats: with a narrower store, ptxas spills in the loops above.
+            spare = gl.arange(0, 8, gl.SliceLayout(0, SUMS))[None, :]
+            gl.store(partial + HEAD_DIM + spare, gl.where(spare == 0, peak, mass), real)
         result = (weighted * gl.convert_layout(1 / mass, SUMS)).to(gl.bfloat16)
-        gl.store(out + first + lines, gl.convert_layout(result, LINES), lanes < count * GROUP)
+        real = (lanes < count * GROUP) & (slot < 0)
+        gl.store(out + first + lines, gl.convert_layout(result, LINES), real)
 
 
 @gluon.jit
 def _walk(state, context, first_tile, end_tile, WINDOW: gl.constexpr, MASKED: gl.constexpr):
     """A tile's `fractions` wait in the state, with the `share` that the sums so far are to keep."""
-    queries, positions, rings = context
+    queries, positions, rings = context[:3]
     fractions, share, peak, mass, weighted, used = state
     for tile in range(first_tile, end_tile):
         weights = _as_operand(fractions, weighted)
+        _await_turn(rings, context[3], used + 1)
         scoring = _start_scores(queries, rings[0], used + 1)
         summing = _start_sums(weights, weighted, share, rings[1], used)
+        _pass_turn(rings, context[3])
         scores = hopper.warpgroup_mma_wait(1, [scoring])
         _give_back(rings[0], used + 1)
         if MASKED:
@@ -214,6 +251,17 @@ def _start_scores(queries, ring, used):
 def _start_sums(weights, weighted, share, ring, used):
     weighted *= gl.convert_layout(share, weighted.type.layout)
     return hopper.warpgroup_mma(weights, _take(ring, used), weighted, is_async=True)
+
+
+@gluon.jit
+def _await_turn(rings, WHO: gl.constexpr, used):
+    """The halves start their matmuls in turn, so that their softmaxes do not coincide."""
+    mbarrier.wait(rings[2].index(WHO), used % 2 ^ (1 - WHO))
+
+
+@gluon.jit
+def _pass_turn(rings, WHO: gl.constexpr):
+    mbarrier.arrive(rings[2].index(1 - WHO))
 
 
 @gluon.jit
