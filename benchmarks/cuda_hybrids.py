@@ -56,7 +56,8 @@ RECURRENCE_TRIALS = {
     "state_per_warp": 1024,
     "delta_registers": None,
     "chunk": 32,
-    "least_chunked": 17,
+    "least_chunked": 33,
+    "scan_lines": 32,
     "scan_stages": 2,
 }
 HEADS = {  # heads, KV heads and head size: other blockings for narrow, and for wide items

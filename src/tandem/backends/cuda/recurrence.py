@@ -11,7 +11,12 @@ import triton.language as tl
 
 from tandem.backends.backend import Limits
 from tandem.backends.cuda.attention import Mix
-from tandem.backends.cuda.kernels.delta_chunks import FACTORS, chunk_kernel, scan_kernel
+from tandem.backends.cuda.kernels.delta_chunks import (
+    FACTORS,
+    answers_kernel,
+    chunk_kernel,
+    scan_kernel,
+)
 from tandem.backends.cuda.kernels.recurrence import Rule, States, convolution_kernel, delta_kernel
 from tandem.backends.cuda.launch import Launcher
 from tandem.backends.cuda.pool import Pool
@@ -35,8 +40,10 @@ class Sizes:
     delta_registers: int | None = 128
     """Few enough for two blocks a processor, so that one loads while the other stores."""
     chunk: int = 64
-    least_chunked: int = 33
+    least_chunked: int = 16
     """A shorter run goes token by token."""
+    scan_lines: int = 64
+    """Of a head's state. One long prompt has fewer heads than the GPU has processors."""
     scan_stages: int = 3
 
     @classmethod
@@ -129,6 +136,7 @@ class Recurrence:
         states, lines = self._states(node), triton.next_power_of_2(spec.value_dim)
         floats = lines * triton.next_power_of_2(spec.key_dim)
         warps = min(max(floats // sizes.state_per_warp, 1), 16)
+        scanned = min(max(lines, 16), sizes.scan_lines)
         own: dict[str, Any] = {"num_warps": warps, "maxnreg": sizes.delta_registers}
 
         def run(tokens: int, mix: Mix) -> None:
@@ -142,15 +150,21 @@ class Recurrence:
             launch(chunk_kernel, grid, step.words, self._chunks, *arguments, CHUNK=sizes.chunk)
             launch(
                 scan_kernel,
-                (spec.value_heads, min(most_runs, tokens // sizes.least_chunked)),
+                (
+                    triton.cdiv(spec.value_dim, scanned),
+                    spec.value_heads,
+                    min(most_runs, tokens // sizes.least_chunked),
+                ),
                 step.words,
                 self._long_runs,
                 states,
                 *arguments,
                 CHUNK=sizes.chunk,
+                LINES=scanned,
                 STAGES=sizes.scan_stages,
-                num_warps=max(lines // 16, 1),
+                num_warps=scanned // 16,
             )
+            launch(answers_kernel, grid, step.words, self._chunks, rule, sizes.chunk, num_warps=8)
 
         return run
 

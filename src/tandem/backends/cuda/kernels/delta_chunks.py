@@ -8,8 +8,8 @@ chunk's tokens make solve a triangular system:
 
 Call v[i] - D[i, start] S k[i] the error. The system's inverse does not depend on S. So
 `chunk_kernel` finds it for all chunks at once, and `scan_kernel` takes a run's chunks in turn, with
-five matmuls for each. Queries and keys stay as they are in memory, and the factors that make them
-of unit length join the decays.
+five matmuls for each. All that can wait is left to `answers_kernel`. Queries and keys stay as they
+are in memory, and the factors that make them of unit length join the decays.
 """
 
 import triton
@@ -25,8 +25,8 @@ from tandem.backends.cuda.kernels.recurrence import (
     read_gates,
 )
 
-FACTORS = tl.constexpr(4)
-"""For each token: of S k, of S q, of its change in the next state, and of S in the next state."""
+FACTORS = tl.constexpr(3)
+"""For each token: of S k, of S q, and of S in the next state."""
 
 
 @triton.jit
@@ -65,7 +65,8 @@ def _invert(lower, i, j):
 def chunk_kernel(
     step, section, rule, triangles, factors, CHUNK: tl.constexpr, CHAINED: tl.constexpr
 ):
-    """For one chunk and head: the factors, and the triangles from errors to changes and answers."""
+    """For one chunk and head: the factors, and the triangles from errors to answers and to what
+    lasts of the changes."""
     head = tl.program_id(0)
     there, item = find_item(step, section, tl.program_id(1))
     wait_for_inputs(CHAINED)
@@ -89,14 +90,14 @@ def chunk_kernel(
     factors += index * FACTORS * CHUNK + lanes
     tl.store(factors, tl.exp(so_far) * key_scales)
     tl.store(factors + CHUNK, tl.exp(so_far) * query_scales)
-    tl.store(factors + 2 * CHUNK, tl.exp(whole - so_far) * key_scales)
-    tl.store(factors + 3 * CHUNK, tl.exp(whole))
+    tl.store(factors + 2 * CHUNK, tl.exp(whole))
 
     i, j = lanes[:, None], lanes[None, :]
     triangles += index * 2 * CHUNK * CHUNK + i * CHUNK + j
     decays = tl.where(i >= j, tl.exp(so_far[:, None] - so_far[None, :]), 0.0) * key_scales[None, :]
     inverse = _invert(tl.dot(keys, keys.T) * decays * (key_scales * beta)[:, None], i, j)
-    tl.store(triangles, (inverse * beta[None, :]).to(tl.bfloat16))
+    lasting = tl.exp(whole - so_far) * key_scales
+    tl.store(triangles, (inverse * beta[None, :] * lasting[:, None]).to(tl.bfloat16))
     # Where keys repeat their changes nearly cancel, so answers are not summed from rounded ones.
     matches = tl.dot(queries, keys.T) * decays * query_scales[:, None]
     answers = tl.dot(matches.to(tl.float16), inverse.to(tl.float16)) * beta[None, :]
@@ -112,52 +113,65 @@ def scan_kernel(
     triangles,
     factors,
     CHUNK: tl.constexpr,
+    LINES: tl.constexpr,
     STAGES: tl.constexpr,
     CHAINED: tl.constexpr,
 ):
-    """For one run and head. Tokens lie along the columns, so that each product's left side is the
-    result of the one before, and stays in the registers."""
+    """For one run, and so many lines of a head's state. Tokens lie along the columns, so that each
+    product's left side is the result of the one before, and stays in the registers."""
     KEY_DIM: tl.constexpr = rule.KEY_DIM
     VALUE_DIM: tl.constexpr = rule.VALUE_DIM
-    head = tl.program_id(0)
-    there, item = find_item(step, section, tl.program_id(1))
+    head = tl.program_id(1)
+    there, item = find_item(step, section, tl.program_id(2))
     wait_for_inputs(CHAINED)
     start_next_kernel(CHAINED)
     if not there:
         return
     first, count, first_chunk = tl.load(item).to(tl.int64), tl.load(item + 1), tl.load(item + 5)
     source, target = find_state(states, item, head)
-    lanes, dims = tl.arange(0, CHUNK), tl.arange(0, max(triton.next_power_of_2(VALUE_DIM), 16))
+    lanes, dims = tl.arange(0, CHUNK), tl.program_id(0) * LINES + tl.arange(0, LINES)
     inside = dims < VALUE_DIM
     state = _read_rows(source + dims * KEY_DIM, inside & (tl.load(item + 3) > 0), KEY_DIM)
-    norm = tl.load(rule.norm + dims, inside, 0.0)[None, :]
 
     for chunk in tl.range(tl.cdiv(count, CHUNK), num_stages=STAGES):
         tokens, real = first + chunk * CHUNK + lanes, chunk * CHUNK + lanes < count
         query_at, key_at, value_at = find_head(rule, tokens, head)
-        places = (tokens * rule.HEADS + head) * VALUE_DIM
         index = (first_chunk + chunk).to(tl.int64) * rule.HEADS + head
-        own = factors + index * FACTORS * CHUNK
+        own, wanted = factors + index * FACTORS * CHUNK, real[:, None] & inside[None, :]
         triangle = triangles + index * 2 * CHUNK * CHUNK + lanes[:, None] * CHUNK + lanes[None, :]
 
         keys, rounded = _read_rows(key_at, real, KEY_DIM), state.to(tl.bfloat16)
         recalled = tl.dot(rounded, keys.T) * tl.load(own + lanes)[None, :]
-        errors = (_read_rows(value_at, real, VALUE_DIM).T.to(tl.float32) - recalled).to(tl.bfloat16)
+        values = tl.load(value_at[:, None] + dims[None, :], wanted, 0.0)
+        errors = (values.T.to(tl.float32) - recalled).to(tl.bfloat16)
         answers = tl.dot(rounded, _read_rows(query_at, real, KEY_DIM).T)
         answers *= tl.load(own + CHUNK + lanes)[None, :]
-        changes = tl.dot(errors, tl.load(triangle).T)
-        lasting = (changes * tl.load(own + 2 * CHUNK + lanes)[None, :]).to(tl.bfloat16)
+        lasting = tl.dot(errors, tl.load(triangle).T).to(tl.bfloat16)
         answers = tl.dot(errors, tl.load(triangle + CHUNK * CHUNK).T, answers)
-        state = tl.dot(lasting, keys, state * tl.load(own + 3 * CHUNK))
-
-        rows = answers.to(tl.bfloat16).T.to(tl.float32)
-        gate = _read_rows(rule.gate + places, real, VALUE_DIM)
-        result = gated_norm(rule, rows, tl.sum(rows * rows, 1)[:, None], norm, gate)
-        tl.store(
-            rule.out + places[:, None] + dims[None, :], result, real[:, None] & inside[None, :]
-        )
+        state = tl.dot(lasting, keys, state * tl.load(own + 2 * CHUNK))
+        places = ((tokens * rule.HEADS + head) * VALUE_DIM)[:, None] + dims[None, :]
+        tl.store(rule.out + places, answers.to(tl.bfloat16).T, wanted)
 
     keys_at = tl.arange(0, state.shape[1])[None, :]
     tl.store(
         target + dims[:, None] * KEY_DIM + keys_at, state, inside[:, None] & (keys_at < KEY_DIM)
     )
+
+
+@triton.jit(do_not_specialize=["section"])
+def answers_kernel(step, section, rule, CHUNK: tl.constexpr, CHAINED: tl.constexpr):
+    """For one chunk and head: the gated norm, in place."""
+    there, item = find_item(step, section, tl.program_id(1))
+    wait_for_inputs(CHAINED)
+    start_next_kernel(CHAINED)
+    if not there:
+        return
+    lanes = tl.arange(0, CHUNK)
+    tokens, real = tl.load(item).to(tl.int64) + lanes, lanes < tl.load(item + 1)
+    starts = (tokens * rule.HEADS + tl.program_id(0)) * rule.VALUE_DIM
+    rows = _read_rows(rule.out + starts, real, rule.VALUE_DIM).to(tl.float32)
+    gate = _read_rows(rule.gate + starts, real, rule.VALUE_DIM)
+    dims = tl.arange(0, rows.shape[1])[None, :]
+    norm = tl.load(rule.norm + dims, dims < rule.VALUE_DIM, 0.0)
+    result = gated_norm(rule, rows, tl.sum(rows * rows, 1)[:, None], norm, gate)
+    tl.store(rule.out + starts[:, None] + dims, result, real[:, None] & (dims < rule.VALUE_DIM))
