@@ -1,17 +1,13 @@
 """Throughput with many adapters in a batch, beside the same engine's without `enable_lora`.
 
 python benchmarks/adapters.py HuggingFaceTB/SmolLM2-360M-Instruct --device cpu
-python benchmarks/adapters.py SHAPE_FOLDER --device cuda --load-format dummy --sweep
-
-On a GPU, `--sweep` first runs the adapters' tests and then times other tiles for their kernels.
+python benchmarks/adapters.py SHAPE_FOLDER --device cuda --load-format dummy
 """
 
 import argparse
 import json
 import random
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -22,10 +18,6 @@ import safetensors.numpy
 from tandem import LLM, LoRARequest, SamplingParams
 from tandem.models.model import Model
 from tandem.options import EngineOptions
-
-TESTS = ["tests/engine/test_adapters.py", "tests/models/test_adapters.py"]
-TESTS += ["tests/api/test_training.py", "tests/engine/test_scores.py"]
-TILES = [{"m": 16}, {"m": 64}, {"n": 128}, {"k": 256}, {"most_spans": 4}, {"most_spans": 16}]
 
 
 def write_adapters(args, folder):
@@ -64,7 +56,7 @@ def speed(args, llm, count, adapters):
     return count * args.tokens / (time.perf_counter() - began)
 
 
-def compare(args, base, adapters, label=""):
+def compare(args, base, adapters):
     llm = start(args, enable_lora=True, max_loras=args.adapters, max_lora_rank=args.rank)
     one_token = SamplingParams(max_tokens=1)
     llm.generate([[1]] * len(adapters), one_token, lora_request=adapters, use_tqdm=False)
@@ -75,7 +67,7 @@ def compare(args, base, adapters, label=""):
         ]
         plain, own = map(statistics.median, zip(*rounds, strict=True))
         shares = ", ".join(f"{b / a:.1%}" for a, b in rounds)
-        print(f"{label}{count} requests: {plain:.1f} and {own:.1f} tokens a second ({shares})")
+        print(f"{count} requests: {plain:.1f} and {own:.1f} tokens a second ({shares})")
 
 
 def main():
@@ -89,21 +81,11 @@ def main():
     parser.add_argument("--prompt", type=int, default=128)
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--sweep", action="store_true")
     args = parser.parse_args()
-    if args.sweep:
-        subprocess.run([sys.executable, "-m", "pytest", "-q", "-k", "cuda", *TESTS], check=True)
     with tempfile.TemporaryDirectory() as folder:
         adapters, base = write_adapters(args, folder), start(args)
         speed(args, base, 1, None)
         compare(args, base, adapters)
-        if args.sweep:
-            from tandem.backends.cuda.adapters import Adapters, Tile
-
-            args.rounds = 1
-            for changes in TILES:
-                Adapters.tile = Tile(**changes)
-                compare(args, base, adapters, f"{changes}: ")
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ import torch
 
 from tandem import LLM, SamplingParams
 from tandem.backends.cuda import weights
-from tandem.backends.cuda.experts import GROUPED_TILES, Experts, Mixture, Sizes
+from tandem.backends.cuda.experts import TILES, Experts, Mixture, Sizes
 from tandem.backends.cuda.launch import Gpu, Launcher
 from tandem.backends.cuda.matmuls import Epilogue, Matmuls
 from tandem.backends.cuda.program import CudaProgram
@@ -82,10 +82,9 @@ def layer(sizes: Sizes, sweep: bool) -> None:
             times = {}
             for tile in candidates(mean_rows):
                 trial = {
-                    most: (*tiles[:half], tile, *tiles[half + 1 :])
-                    for most, tiles in GROUPED_TILES.items()
+                    most: (*tiles[:half], tile, *tiles[half + 1 :]) for most, tiles in TILES.items()
                 }
-                with mock.patch.dict(GROUPED_TILES, trial):
+                with mock.patch.dict(TILES, trial):
                     times[tile] = microseconds(rows)
             for tile in sorted(times, key=times.__getitem__)[:3]:
                 print(f"    {name}: {times[tile]:7.1f} µs with {tile}")

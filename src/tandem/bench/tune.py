@@ -43,7 +43,8 @@ def tune_model(options: EngineOptions, progress: Progress) -> Path:
     CUDA.check(options, [graph])
     backend = CudaBackend(device.name, [graph], limits, options)
     file = tiles.table_output(tiles.tuned_file(backend.launch.gpu)).path
-    [program] = backend.compile(limits.rows * limits.pages_per_row)
+    lengths = backend.layout.table_lengths(backend.kv_dtype, limits.context)
+    [program] = backend.compile(limits.rows * sum(lengths))
 
     with progress("Row counts", len(tiles.ROW_CLASSES)) as advance:
         measured = tuning.tune(backend, program, limits, lambda: advance(1))

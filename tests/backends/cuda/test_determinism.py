@@ -6,6 +6,7 @@ import pytest
 from tandem.engine.startup import start_engine
 from tandem.messages import PAGE_SIZE, Request, Sampling
 from tandem.options import EngineOptions
+from tandem.scheduling.plan import PageRun
 from tests.engine.fake_executor import drain
 from tests.support.driver import Driver
 from tests.support.oracle import random_tokens
@@ -27,7 +28,8 @@ FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
     ],
 )
 def test_chunks_and_batches_change_no_bit(gpu, tiny_model, name, options):
-    driver = Driver(tiny_model(name), gpu, rows=40, step_tokens=1024, deterministic=True, **options)
+    sizes = {"rows": 40, "step_tokens": 1024, "pages": 1024}
+    driver = Driver(tiny_model(name), gpu, deterministic=True, **sizes, **options)
     token_ids = random_tokens(1000, VOCAB)
     whole = driver.sequence_logits(token_ids)
     assert np.isfinite(whole).all()
@@ -41,6 +43,9 @@ def test_chunks_and_batches_change_no_bit(gpu, tiny_model, name, options):
     starts = {row: row * 24 // PAGE_SIZE * PAGE_SIZE for row in range(1, 40)}
     for row, start in starts.items():
         driver.join(row, token_ids[: start + 9], shared_pages=pages[: start // PAGE_SIZE])
+        for table in range(1, driver.layout.kv_tables):
+            shared = driver.tables[0, table][: start // PAGE_SIZE]
+            driver.write_rows([], [PageRun(row, 0, shared, table)])
     places = driver.forward([(row, start, row % 3 * 4 + 1) for row, start in starts.items()])
     np.testing.assert_array_equal(driver.logits(places), whole[[at for _, at in places]])
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import gguf
 import pytest
 import torch
 
@@ -10,7 +11,9 @@ pytest.importorskip("triton")
 from tandem.backends.cuda.experts import Experts, Mixture, Sizes
 from tandem.backends.cuda.launch import Gpu, Launcher
 from tandem.backends.cuda.matmuls import Epilogue, Matmuls, Unfinished
+from tandem.backends.cuda.packing import Packed, quantize
 from tandem.backends.cuda.weights import Matrix
+from tandem.checkpoints.quantized import Q4_0
 
 EPSILON, FACTOR = 1e-5, 0.7
 ROWS = 1100
@@ -18,19 +21,28 @@ SIZES = {  # hidden, ffn, experts, top k, renormalise
     "aligned": (512, 256, 64, 4, True),
     "odd": (200, 52, 5, 3, False),
 }
-CROWDED = {"crowded": (2048, 768, 8, 4, True)}
+OTHERS = {"crowded": (2048, 768, 8, 4, True), "three in steps": (96, 1440, 50, 3, False)}
 
 
 class Layer:
-    def __init__(self, device, sizes, *, hopper=True, fp8=False, in_order=True):
-        hidden, ffn, experts, top_k, renormalise = (SIZES | CROWDED)[sizes]
-        generator = torch.Generator().manual_seed(0)
+    def __init__(self, device, sizes, *, hopper=True, fp8=False, packed=False, in_order=True):
+        hidden, ffn, experts, top_k, renormalise = (SIZES | OTHERS)[sizes]
+        self.launch = launch = Launcher(Gpu.open(device, hopper))
+        generator, device = torch.Generator().manual_seed(0), launch.gpu.device
 
         def normal(*shape):
             return torch.randn(shape, generator=generator).to(device)
 
-        def matrix(outputs, inputs, fp8):
+        self.decoded = {}
+
+        def matrix(outputs, inputs, fp8, packed=False):
             values = normal(outputs, inputs) / inputs**0.5
+            if packed:
+                made = Matrix(Packed.of(quantize(values, Q4_0), Q4_0, inputs))
+                kind = gguf.GGMLQuantizationType.Q4_0
+                decoded = gguf.dequantize(gguf.quantize(values.cpu().numpy(), kind), kind)
+                self.decoded[made] = torch.tensor(decoded, device=device)
+                return made
             if not fp8:
                 return Matrix(values.bfloat16())
             scales = values.abs().amax(1) / 448
@@ -39,15 +51,14 @@ class Layer:
 
         self.mixture = Mixture(
             matrix(experts, hidden, False),
-            matrix(experts * 2 * ffn, hidden, fp8),
-            matrix(experts * hidden, ffn, fp8),
+            matrix(experts * 2 * ffn, hidden, fp8, packed),
+            matrix(experts * hidden, ffn, fp8, packed),
             renormalise,
         )
         self.x, self.norm = (3 * normal(ROWS, hidden)).bfloat16(), normal(hidden)
         self.residual = (normal(ROWS, hidden) / 16).bfloat16()
         self.squares = self.x.double().square().sum(1)
         self.marks = torch.zeros(ROWS, 2, dtype=torch.int32, device=device)
-        self.launch = launch = Launcher(Gpu.open(device, hopper))
         matmuls = Matmuls(launch, self.x.new_empty(0), in_order)
         self.sizes = Sizes(experts, top_k, ffn, hidden)
         self.experts = Experts(launch, matmuls, ROWS, self.sizes)
@@ -65,7 +76,7 @@ class Layer:
     def expected(self):
         def wide(matrix):
             if matrix.scales is None:
-                return matrix.values.double()
+                return self.decoded.get(matrix, matrix.values).double()
             return matrix.values.view(torch.float8_e4m3fn).double() * matrix.scales[:, None]
 
         mixture, x = self.mixture, self.x.double()
@@ -104,6 +115,15 @@ def test_the_faster_kernels_whose_bits_may_differ(gpu, sizes):
     layer = Layer(gpu, sizes, fp8=True, in_order=False)
     for rows in (1, 2, 20):
         layer.assert_right(rows)
+
+
+@pytest.mark.parametrize("sizes", ["aligned", "three in steps"])
+def test_packed_weights_by_the_row_and_in_groups(gpu, sizes):
+    layer = Layer(gpu, sizes, packed=True, in_order=False)
+    for rows in (1, 2, 20):
+        layer.assert_right(rows)
+    layer.x[1], layer.marks[1, 0] = torch.nan, -1
+    assert torch.equal(layer.run(2)[0], torch.cat([layer.run(1)[0], layer.residual[1:2]]))
 
 
 def test_fp8_while_many_blocks_wait_for_the_tensor_cores(gpu):

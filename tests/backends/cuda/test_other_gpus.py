@@ -73,7 +73,7 @@ def compile_offline(monkeypatch, architecture):
     monkeypatch.setattr(triton.runtime.driver, "_active", NoGpu(architecture))
     monkeypatch.setattr("tandem.backends.choose._cuda_problem", lambda name: None)
     monkeypatch.setattr(Gpu, "open", lambda *args, **kwargs: gpu)
-    monkeypatch.setattr(Gpu, "upload", lambda self, array: torch.from_numpy(array))
+    monkeypatch.setattr(Gpu, "upload", lambda self, array, into=None: torch.from_numpy(array))
     monkeypatch.setattr(Launcher, "_load", lambda self, kernels, pool: compiled.extend(kernels))
     monkeypatch.setattr(CudaProgram, "warm_up", lambda self: None)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2**30, 2**30))
@@ -215,3 +215,36 @@ def test_a_pool_that_does_not_fit_names_its_flag(gpu, tiny_model):
     with pytest.raises(OptionError, match=r"KV cache did not fit.*--kv-cache-memory-bytes"):
         driver.backend.compile(2**40 // driver.backend.page_bytes)
     assert np.isfinite(driver.sequence_logits([5, 6, 7])).all()
+
+
+def test_adapters_slots_are_gathered_before_any_kernel_reads_them(monkeypatch, tiny_model):
+    """Adapters' kernels read slots before they wait, so they must not be chained to the gather."""
+    folder, launched = tiny_model("llama"), []
+    compile_offline(monkeypatch, 90)
+
+    def record(self, kernel, grid, *args, first=False, **meta):
+        launched.append((kernel.__name__, first))
+
+    monkeypatch.setattr(Launcher, "__call__", record)
+    driver = Driver(folder, "cuda", enforce_eager=True, enable_lora=True)
+    launched.clear()
+    driver.program.run_head(1)
+    assert launched[:2] == [("gather_kernel", True), ("shrink_kernel", True)]
+
+
+@pytest.mark.slow
+def test_unquantized_experts_on_the_host_fit_without_hoppers_memory(monkeypatch, tiny_model):
+    folder, plain = tiny_model("qwen3-moe"), Launcher.__call__
+    compiled = compile_offline(monkeypatch, 89)
+
+    def only_panels(self, kernel, *args, **meta):
+        if kernel.__name__ == "panels_kernel":
+            plain(self, kernel, *args, **meta)
+
+    monkeypatch.setattr(Launcher, "__call__", only_panels)
+    monkeypatch.setattr("tandem.backends.cuda.hosted.pin", lambda memory: True)
+    monkeypatch.setattr("tandem.backends.cuda.hosted.Hosted._time_link", lambda self: 1e9)
+    sizes = '{"hidden_size": 1024, "moe_intermediate_size": 1024, "num_hidden_layers": 1}'
+    options = {"load_format": "dummy", "hf_overrides": sizes, "enforce_eager": True}
+    Driver(folder, "cuda", rows=1, step_tokens=1, gpu_experts=0.5, **options)
+    assert compiled and max(kernel.metadata.shared for kernel in compiled) <= SHARED_MEMORY[89]

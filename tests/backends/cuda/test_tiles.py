@@ -71,3 +71,9 @@ def test_a_damaged_file_is_named_and_ignored(card, text, caplog):
     file.write_text(text)
     assert Tiles(card).choose(SHAPE, 8) == expected
     assert str(file) in caplog.text
+
+
+def test_inputs_that_end_within_a_block_get_no_packed_tile_of_one_row(card):
+    for inputs, whole in (4096, True), (200, False):
+        split = Tiles(card).choose(MatmulShape("add", 4096, inputs, False, "int4/32"), 1).split
+        assert (split is not None and split.m == 1) == whole

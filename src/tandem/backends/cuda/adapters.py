@@ -1,5 +1,6 @@
 """Adapters' slots on the GPU, and the two launches that give a matmul its delta."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,14 +20,20 @@ Part = tuple[LowRank | None, int]
 
 @dataclass(frozen=True)
 class Tile:
-    """One for every step, so that a row's bits do not depend on the batch."""
-
-    m: int = 32
-    k: int = 128
-    n: int = 256
-    most_spans: int = 8
+    m: int
+    k: int
+    n: int
+    most_spans: int
     """Of the inputs, each a block of its own: a few tokens would otherwise be a few blocks."""
-    warps: int = 8
+    warps: int
+
+
+TILES = {
+    16: Tile(16, 256, 256, 16, 4),
+    256: Tile(64, 128, 128, 8, 4),
+    math.inf: Tile(32, 128, 512, 1, 8),
+}
+"""By the most rows. For a row's bits not to depend on the batch, all take the second."""
 
 
 @dataclass(frozen=True)
@@ -42,10 +49,8 @@ class Slots:
 
 
 class Adapters:
-    tile = Tile()
-
-    def __init__(self, launch: Launcher) -> None:
-        self._launch, self._device = launch, launch.gpu.device
+    def __init__(self, launch: Launcher, in_order: bool) -> None:
+        self._launch, self._device, self._in_order = launch, launch.gpu.device, in_order
         self._all: list[Slots] = []
         self._sums = torch.empty(0, device=self._device)
         self.deltas = torch.empty(0, dtype=torch.bfloat16, device=self._device)
@@ -67,9 +72,11 @@ class Adapters:
             order.argsort().split(sizes),
         )
         self._all.append(slots)
+        sums = max(min(rows, most) * tile.most_spans for most, tile in TILES.items())
+        sums = int(rows * TILES[256].most_spans if self._in_order else sums)
         for buffer, size in (
             (self.deltas, rows * len(order)),
-            (self._sums, rows * self.tile.most_spans * len(nodes) * rank),
+            (self._sums, sums * len(nodes) * rank),
         ):
             buffer.resize_(max(size, len(buffer)))
         self._write(slots, 1, {node: node.fixed for node in given if node.fixed})
@@ -79,8 +86,12 @@ class Adapters:
         for slots in self._all:
             self._write(slots, slot, factors)
 
-    def run(self, slots: Slots, x: torch.Tensor, row_slots: torch.Tensor | None, rows: int) -> None:
-        tile, (count, parts, rank, inputs) = self.tile, slots.down.shape
+    def run(
+        self, slots: Slots, x: torch.Tensor, row_slots: torch.Tensor | None, rows: int, first: bool
+    ) -> None:
+        """`first` if a kernel of this stage writes `row_slots`, which are read before a wait."""
+        tile = next(t for most, t in TILES.items() if (256 if self._in_order else rows) <= most)
+        count, parts, rank, inputs = slots.down.shape
         span = triton.cdiv(inputs, tile.most_spans * tile.k) * tile.k
         spans, outputs, row_tiles = triton.cdiv(inputs, span), len(slots.parts), -(-rows // tile.m)
         piece = min(rank & -rank, 32)
@@ -93,18 +104,18 @@ class Adapters:
             RANKS=parts * rank,
             SPAN=span,
             K=tile.k,
+            first=first,
             **shared,
         )
         self._launch(
             expand_kernel,
-            (row_tiles, triton.cdiv(outputs, tile.n), count + (row_slots is not None)),
+            (row_tiles, triton.cdiv(outputs, tile.n)),
             *(self._sums, row_slots, slots.up, slots.parts, self.deltas, rows),
             OUTPUTS=outputs,
             RANK=rank,
             PARTS=parts,
             SPANS=spans,
             N=tile.n,
-            num_stages=1,
             **shared,
         )
 

@@ -151,7 +151,7 @@ def _open_kernels(
         hosted,
         Sampler(launch, vocab_size(graphs), limits, rows, step.tokens),
         PackedWeights(device, options.quantization),
-        Adapters(launch),
+        Adapters(launch, options.deterministic),
         Buffers(limits.step_tokens, norms, device),
         Buffers(limits.logit_rows, norms, device),
     )

@@ -14,6 +14,13 @@ from tandem.backends.cuda.tiles import MOST_BANDS, MatmulShape, Tile
 _MEMORY_BYTES = 3e6
 _L2_BYTES_PER_PROCESSOR = 85e3
 _FLOPS_PER_PROCESSOR = 5.3e6
+_PACKED = {
+    32: ((64, 256, 4, 3), (64, 256, 4, 4), (128, 256, 4, 3), (64, 128, 4, 4)),
+    64: ((64, 128, 4, 3), (64, 256, 4, 3), (128, 128, 8, 4)),
+    128: ((64, 128, 4, 3), (128, 64, 4, 4), (64, 64, 4, 4)),
+    256: ((64, 64, 4, 3), (128, 128, 8, 3)),
+}
+"""By the most rows of a tile: the outputs, inputs, warps and stages that won a wider search."""
 
 
 class _Cut(NamedTuple):
@@ -28,14 +35,15 @@ class _Cut(NamedTuple):
 def candidates(gpu: Gpu, shape: MatmulShape, rows: int) -> Iterator[Tile]:
     # Tiles of one row read the weights again for each, which only a small matrix can afford.
     few = rows == 1 or rows * shape.outputs * shape.inputs <= 2**23
-    if few and shape.layout:
+    if rows == 1 and shape.layout:
         for n, warps in itertools.product((4, 8, 16), (1, 2, 4, 8)):
             steps = triton.cdiv(shape.inputs, 1024 * warps)  # 32 inputs a thread.
-            if shape.inputs % 32 == 0 and n * steps <= 32 and 512 * warps < shape.inputs + 512:
-                yield Tile(1, n, 1024 * warps, warps, min(steps, 16 // n))
-    elif few:
+            if shape.inputs % 32 == 0 and n * steps <= 16 and 512 * warps <= shape.inputs:
+                yield Tile(1, n, 1024 * warps, warps, steps)
+    elif few and not shape.layout:
         for n, warps in itertools.product((2, 4, 8), (2, 4, 8)):
-            k = 256 * warps  # Sixteen bytes a thread, and at most 128 registers of them.
+            # Sixteen bytes a thread, and at most 128 registers of them.
+            k = (512 if shape.fp8 else 256) * warps
             yield Tile(1, n, k, warps, min(triton.cdiv(shape.inputs, k), 32 // n))
     if shape.layout:
         yield from _packed_tiles(gpu, shape, rows)
@@ -59,17 +67,14 @@ def _packed_tiles(gpu: Gpu, shape: MatmulShape, rows: int) -> Iterator[Tile]:
     """Unpacked weights are on the left. Splits need no kernel of their own, so many are tried."""
     pieces = triton.cdiv(rows, 128)
     heights = {max(rows, 8) if rows <= 32 else triton.cdiv(rows, 16 * pieces) * 16}
-    heights |= {256} if rows >= 256 else set()
-    for m, (n, warps) in itertools.product(sorted(heights), ((32, 2), (64, 4), (128, 4), (128, 8))):
-        if m * n > 4096 * warps or (n == 32 and m > 32):
-            continue
-        k = 256 if m <= 16 and n < 128 else 128 if m <= 64 else 64
-        stage = k * (2 * m + shape.weight_bytes * n)
-        stages = int(min((110 if gpu.hopper else 96) * 1024 // stage, 4))
-        blocks = _Cut(m, n).blocks(shape, rows)
-        for splits in (1,) if shape.epilogue == "store" or rows > 512 else (1, 2, 4, 8):
-            if splits == 1 or blocks * splits <= 6 * gpu.processors:
-                yield Tile(m, n, k, warps, stages, True, gpu.hopper and m > 64, splits=splits)
+    heights |= {256} if rows > 192 else set()
+    for m in sorted(heights):
+        for n, k, warps, stages in next(kinds for most, kinds in _PACKED.items() if m <= most):
+            blocks, bulk = _Cut(m, n).blocks(shape, rows), m > 32 or (n, stages) != (64, 3)
+            few = blocks < 1.5 * gpu.processors and shape.epilogue != "store" and rows <= 512
+            for splits in (1, 2, 3, 4, 6, 8) if few else (1,):
+                if splits == 1 or blocks * splits <= 4 * gpu.processors:
+                    yield Tile(m, n, k, warps, stages, True, gpu.hopper and bulk, splits=splits)
 
 
 def _narrow_tiles(gpu: Gpu, shape: MatmulShape, rows: int) -> Iterator[Tile]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,26 +12,36 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tandem.backends.cuda.kernels import experts as kernels
+from tandem.backends.cuda.kernels.packed_experts import down_row_kernel, gated_row_kernel
 from tandem.backends.cuda.kernels.routing import COUNT_STRIDE, route_kernel
 from tandem.backends.cuda.launch import Launcher
 from tandem.backends.cuda.matmuls import Epilogue, Matmuls, Unfinished, gating, operand
 from tandem.backends.cuda.packing import Packed
-from tandem.backends.cuda.tiles import Tile, most_tiles, row_class
+from tandem.backends.cuda.tiles import Tile, most_tiles, packed_row_tile, row_class
 from tandem.backends.cuda.weights import Matrix
 from tandem.graph.nodes import Glu
 
+_tile = partial(Tile, transposed=True)
 # From `benchmarks/cuda_experts.py`. There are always many blocks, so the shape hardly counts.
-GROUPED_TILES = {
-    4: (Tile(16, 64, 128, 4, 5, transposed=True), Tile(16, 64, 128, 4, 3, transposed=True)),
-    16: (Tile(32, 64, 128, 4, 4, transposed=True),) * 2,
-    64: (Tile(64, 128, 64, 4, 3, transposed=True),) * 2,
+TILES = {
+    0: (_tile(8, 16, 256, 1, 4), _tile(8, 32, 256, 2, 3)),
+    4: (_tile(16, 64, 128, 4, 5), _tile(16, 64, 128, 4, 3)),
+    16: (_tile(32, 64, 128, 4, 4),) * 2,
+    64: (_tile(64, 128, 64, 4, 3),) * 2,
     math.inf: (Tile(128, 256, 64, 8, 4),) * 2,
 }
-"""For the gated and the down matmul, by the most rows that an expert has on average."""
+"""For the gated and the down matmul, by the most rows that an expert has on average. Those under 0
+are for tokens that are not grouped."""
+PACKED_TILES = {
+    0: (_tile(8, 16, 256, 1, 4), _tile(8, 32, 256, 2, 4)),
+    8: (_tile(16, 64, 256, 4, 3),) * 2,
+    16: (_tile(32, 128, 128, 4, 3),) * 2,
+    64: (_tile(64, 128, 128, 4, 3),) * 2,
+    math.inf: (_tile(128, 128, 64, 4, 4),) * 2,
+}
 _LARGEST_ELSEWHERE = Tile(128, 128, 64, 8, 3, transposed=True)
 """Fits Ampere's shared memory, and has the weights on the left, as those that are widened need."""
 _ROW_TILES_TOGETHER = 8
-_PAIR_TILE = Tile(8, 16, 256, 1, 4, transposed=True)
 
 
 @dataclass(frozen=True)
@@ -73,6 +84,16 @@ class _Half(NamedTuple):
     def packed(self) -> bool:
         return isinstance(self.matrix.values, Packed)
 
+    def tile(self, mean_rows: float) -> Tile:
+        table = PACKED_TILES if self.packed else TILES
+        return next(pair for most, pair in table.items() if mean_rows <= most)[not self.gating]
+
+    def row_tile(self, matrices: int) -> Tile | None:
+        """For so many of its matrices side by side, if `kernels/packed_experts.py` can take it."""
+        inputs = self.matrix.values.shape[1]
+        usable = self.packed and inputs % 32 == 0 and self.matrix.order is None
+        return packed_row_tile(matrices * inputs) if usable else None
+
     @property
     def linear(self) -> tuple:
         return Epilogue("linear", (), self.norm).arguments(self.matrix)["linear"]
@@ -103,7 +124,7 @@ class Experts:
         router_input: torch.Tensor | None = None,
     ) -> None:
         """A row whose mark is negative is padding: it goes to no expert, and its sum is zero."""
-        (experts, top_k, ffn, outputs), launch, sums = self._sizes, self._launch, self._sums
+        (experts, top_k, _, outputs), launch, sums = self._sizes, self._launch, self._sums
         norm = epilogue.norm or Unfinished()
         routed, squares = (x, norm.squares) if router_input is None else (router_input, None)
         routing: dict[str, Any] = {
@@ -127,12 +148,8 @@ class Experts:
         # Narrow tiles give widened weights other bits than wide ones; see `matmuls.py`.
         needs_wide = self._matmuls.in_order and any(h.fp8 or h.packed for h in (gated, down))
         if (rows == 1 or 8 * rows * top_k <= experts) and not (needs_wide or mixture.hosted):
-            self._multiply(gated, _PAIR_TILE, rows * top_k, None, routing)
-            values, layout = operand(down.matrix)
-            each = max(32 // triton.next_power_of_2(top_k), 2)
-            grid, operands = (rows, triton.cdiv(outputs, each)), (down.x, values)
-            last |= {"INPUTS": ffn, "N": each, "K": 256, "num_warps": 2, "num_stages": 3}
-            launch(kernels.down_and_combine_kernel, grid, *operands, down.linear, **last, **layout)
+            self._gate_pairs(rows * top_k, gated, routing)
+            self._down_and_combine(rows, down, last)
             return
 
         groups: dict[str, Any] = {"groups": self._groups, "pair_weights": self._pair_weights}
@@ -144,12 +161,33 @@ class Experts:
         grid = rows, triton.cdiv(outputs, 256)
         launch(kernels.combine_kernel, grid, down.out, **groups, **last, N=256, num_warps=1)
 
+    def _gate_pairs(self, pairs: int, half: _Half, routing: dict[str, Any]) -> None:
+        if not (tile := half.row_tile(1)):
+            self._multiply(half, half.tile(0), pairs, None, routing)
+            return
+        (values, layout), outputs = operand(half.matrix), 2 * self._sizes.ffn
+        grid, operands = (triton.cdiv(outputs, tile.n), pairs), (half.x, values, half.linear)
+        own: dict[str, Any] = routing | layout | {"OUTPUTS": outputs} | _of_row(tile)
+        self._launch(gated_row_kernel, grid, *operands, half.out, half.gating, **own)
+
+    def _down_and_combine(self, rows: int, half: _Half, last: dict[str, Any]) -> None:
+        (values, layout), (_, top_k, ffn, outputs) = operand(half.matrix), self._sizes
+        if tile := half.row_tile(top_k):
+            grid, own = (triton.cdiv(outputs, tile.n), rows), last | layout | _of_row(tile)
+            self._launch(down_row_kernel, grid, half.x, values, half.matrix.bias, **own)
+            return
+        tile = half.tile(0)
+        each = max(tile.n // triton.next_power_of_2(top_k), 2)
+        grid, own = (rows, triton.cdiv(outputs, each)), last | layout | {"INPUTS": ffn, "N": each}
+        own |= {"K": tile.k, "num_warps": tile.warps, "num_stages": tile.stages}
+        self._launch(kernels.down_and_combine_kernel, grid, half.x, values, half.linear, **own)
+
     def _multiply_groups(self, rows: int, halves: tuple[_Half, _Half], routing: dict) -> None:
         (experts, top_k, *_), launch = self._sizes, self._launch
         pairs, mean = rows * top_k, row_class(rows) * top_k / experts
-        tiles = next(tiles for most, tiles in GROUPED_TILES.items() if mean <= most)
-        for half, wanted in zip(halves, tiles, strict=True):
-            usable = wanted.transposed or (launch.gpu.hopper and not half.fp8 and not half.packed)
+        for half in halves:
+            wanted = half.tile(mean)
+            usable = wanted.transposed or (launch.gpu.hopper and not half.fp8)
             chosen = wanted if usable else _LARGEST_ELSEWHERE
             # At worst each expert's last tile holds one pair.
             count = most_tiles(pairs, experts, chosen.m)
@@ -161,6 +199,8 @@ class Experts:
         (lines, inputs), (weights, layout) = half.matrix.values.shape, operand(half.matrix)
         outputs = lines // self._sizes.experts
         bulk = self._launch.gpu.hopper and inputs % 16 == 0 and groups is not None and not layout
+        # Four such blocks then fit on a processor. Wider codes would spill.
+        four_blocks = half.packed and tile.m == 16 and not layout["PACKED"].high
         together = row_tiles if groups is None else _ROW_TILES_TOGETHER
         self._launch(
             kernels.experts_kernel,
@@ -184,4 +224,9 @@ class Experts:
             **layout,
             num_warps=tile.warps,
             num_stages=tile.stages,
+            maxnreg=128 if four_blocks else None,
         )
+
+
+def _of_row(tile: Tile) -> dict[str, Any]:
+    return {"N": tile.n, "K": tile.k, "STAGES": tile.stages, "num_warps": tile.warps}

@@ -21,8 +21,8 @@ from tandem.errors import EngineError, OptionError
 
 PATIENCE = 10.0
 """Seconds for which a kernel waits for the host, for every 256 tokens of a step."""
-TILES = {4: Tile(16, 32, 128, 4, 3), 32: Tile(64, 64, 64, 4, 3), math.inf: Tile(128, 64, 64, 8, 3)}
-"""By the most rows that an expert has on average. Untuned. Narrow ones keep the link busy."""
+TILES = {4: Tile(16, 32, 256, 4, 3), 32: Tile(64, 64, 64, 4, 3), math.inf: Tile(128, 64, 64, 8, 3)}
+"""By the most rows that an expert has on average. Narrow ones keep the link busy."""
 _UNIT = kernels.UNIT.value
 
 
@@ -95,6 +95,7 @@ class Hosted:
         # One tile gives one set of bits.
         mean = 32 if self.host.residency.fixed else row_class(rows) * top_k / experts
         tile = next(tile for most, tile in TILES.items() if mean <= most)
+        k = tile.k if self._launch.gpu.hopper else min(tile.k, 128)  # For its shared memory.
         count = most_tiles(rows * top_k, experts, tile.m)
         for half, panels, gate_panels in zip(halves, (up, down), (gate, None), strict=True):
             n = tile.n if gate_panels else 2 * tile.n
@@ -103,7 +104,7 @@ class Hosted:
                 (8, triton.cdiv(panels.outputs, n), triton.cdiv(count, 8)),
                 *(half.x, self._slots, self._weights[number] if self._mapped else self._slots),
                 *(places, half.linear, half.out, routed["groups"], half.gating, routed["RULE"]),
-                *(layer.weights.shape[1], panels, gate_panels, tile.m, n, tile.k),
+                *(layer.weights.shape[1], panels, gate_panels, tile.m, n, k),
                 num_warps=tile.warps,
                 num_stages=tile.stages,
             )

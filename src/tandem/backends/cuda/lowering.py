@@ -107,7 +107,7 @@ class _StageLowering:
             if node not in fused_away
         }
         self._all_squares = buffers.squares
-        in_tail = buffers is kernels.tail
+        self._in_tail = in_tail = buffers is kernels.tail
         self._marks = kernels.sampler.positions[:, 0] if in_tail else kernels.places.slots[0]
         """Negative for the rows that are padding."""
         norms = [op.norm for op in stage.ops if op.norm]
@@ -320,7 +320,9 @@ class _StageLowering:
         if delta := next((delta for delta, _ in parts if delta), None):
             slots = adapters.add(parts, arrange, len(values))
             row_slots = self.buffers[delta.slots] if delta.slots else None
-            steps.append(lambda rows, mix: adapters.run(slots, values, row_slots, rows))
+            steps.append(
+                lambda rows, mix: adapters.run(slots, values, row_slots, rows, self._in_tail)
+            )
             epilogue = replace(epilogue, deltas=adapters.deltas)
         return _in_turn(*steps, lambda rows, mix: matmuls.run(values, rows, matrix, epilogue))
 

@@ -1,7 +1,8 @@
 """Runs a matmul and its epilogue, in our kernel or in cuBLAS."""
 
+from collections.abc import Callable
 from dataclasses import astuple, dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -103,10 +104,10 @@ class Matmuls:
 
     def run(self, x: torch.Tensor, rows: int, matrix: Matrix, epilogue: Epilogue) -> None:
         tuned_as = _TUNED_AS.get(epilogue.name, epilogue.name)
-        if not (epilogue.width or isinstance(matrix.values, Parts)):
+        if not isinstance(matrix.values, Parts):
             self._multiply(x, rows, matrix, tuned_as, epilogue)
             return
-        parts = matrix.values.matrices if isinstance(matrix.values, Parts) else [matrix]
+        parts = matrix.values.matrices
         columns = self.scratch_of(len(matrix.values)).split([len(p.values) for p in parts], 1)
         for part, out in zip(parts, columns, strict=True):
             self._multiply(x, rows, part, tuned_as, store_in(out))
@@ -127,24 +128,30 @@ class Matmuls:
             grid = rows, triton.cdiv(inputs, 1024)
             self._launch(packed.reorder_kernel, grid, given, matrix.order, x, inputs, K=1024)
         choice = self.tiles.choose(shape, rows)
-        if self.in_order and (shape.fp8 or layout) and not choice.tile.by_warp_group:
+        tile = choice.split or (None if choice.cublas else choice.tile)
+        if self.in_order:
             # Widened weights reach the two kinds of tensor-core instruction in different orders.
-            self._launch_tiles(x, rows, matrix, _REPRODUCIBLE_TILE, epilogue)
-        elif self.in_order or not (choice.cublas or choice.split):
-            self._launch_tiles(x, rows, matrix, choice.tile, epilogue)
-        elif choice.split and choice.split.m == 1:
-            self._launch_one_row(x, rows, matrix, choice.split, epilogue)
-        elif choice.split and choice.split.splits == 1:
-            self._launch_tiles(x, rows, matrix, choice.split, epilogue)
-        elif choice.split:
-            splits = triton.cdiv(shape.inputs, choice.split.span(shape.inputs))
-            sums = self._room("sums", torch.float32, splits * rows, shape.outputs)
-            self._launch_tiles(x, rows, matrix, choice.split, store_in(sums))
+            unlike = (shape.fp8 or layout) and not choice.tile.by_warp_group
+            tile = _REPRODUCIBLE_TILE if unlike else choice.tile
+        # Aligned rows are read past the L1 cache, which might hold the last layer's.
+        beside = epilogue.deltas is not None and matrix.order is None and inputs % 16 == 0
+        multiply: Callable[..., None] = partial(self._launch_tiles, beside_adapters=beside)
+        if tile and tile.m == 1:
+            multiply = self._launch_one_row
+        if tile and tile.splits > 1:
+            splits = triton.cdiv(inputs, tile.span(inputs))
+            sums = self._room("sums", torch.float32, splits * rows, outputs)
+            multiply(x, rows, matrix, tile, store_in(sums))
             self._launch_epilogue(sums, rows, matrix, epilogue, splits)
+        elif tile and epilogue.width:
+            multiply(x, rows, matrix, tile, store_in(self.scratch_of(outputs)))
+            self._launch_epilogue(self._scratch, rows, matrix, epilogue)
+        elif tile:
+            multiply(x, rows, matrix, tile, epilogue)
         elif epilogue.name in ("store", "route"):
             self._cublas(x, rows, matrix, epilogue.args[0])
         else:
-            self._cublas(x, rows, matrix, self.scratch_of(shape.outputs))
+            self._cublas(x, rows, matrix, self.scratch_of(outputs))
             self._launch_epilogue(self._scratch, rows, matrix, epilogue)
 
     def _room(self, name: str, dtype: torch.dtype, rows: int, width: int) -> torch.Tensor:
@@ -212,13 +219,21 @@ class Matmuls:
             torch.mm(x, weights.T, out_dtype=out.dtype, out=out)
 
     def _launch_tiles(
-        self, x: torch.Tensor, rows: int, matrix: Matrix, tile: Tile, epilogue: Epilogue
+        self,
+        x: torch.Tensor,
+        rows: int,
+        matrix: Matrix,
+        tile: Tile,
+        epilogue: Epilogue,
+        beside_adapters: bool,
     ) -> None:
         outputs, inputs = matrix.values.shape
         bulk, (weights, more) = tile.bulk and inputs % 16 == 0, operand(matrix)
         if tile.narrow:
             x, more["x_scales"] = self._narrow(x, rows)
             weights = weights.view(x.dtype)
+        elif beside_adapters:
+            more["BESIDE_ADAPTERS"] = True
 
         def source(values: torch.Tensor, lines: int, height: int) -> Any:
             if not bulk or isinstance(values, tuple):

@@ -139,9 +139,12 @@ class Tiles:
         if shape not in self.in_use:
             self.in_use[shape] = dict(self._measured.get(shape) or self._of_a_similar_shape(shape))
         rows, choices = row_class(rows), self.in_use[shape]
+        if shape.layout:
+            # A similar shape's tile of one row would read past inputs that end within a block.
+            measured = None if shape.inputs % 32 else choices.get(rows)
+            return measured or self._packed_by_rule(shape, rows)
         nearest = min((most for most in choices if most >= rows), default=None)
-        rule = self._packed_by_rule if shape.layout else self._by_rule
-        return choices[nearest] if nearest else rule(shape, rows)
+        return choices[nearest] if nearest else self._by_rule(shape, rows)
 
     def _of_a_similar_shape(self, shape: MatmulShape) -> dict[int, TileChoice]:
         """The outputs decide how many blocks a tile makes, so they count most."""
@@ -170,22 +173,25 @@ class Tiles:
 
     def _packed_by_rule(self, shape: MatmulShape, rows: int) -> TileChoice:
         """A block unpacks and multiplies in turn, so each processor needs several to stay busy."""
-        if rows <= 64:
-            tile = Tile(max(triton.next_power_of_2(rows), 8), 64, 128, 4, 4, transposed=True)
-        else:
-            m = 96 if rows <= 96 or 128 < rows <= 192 else 128
-            tile = Tile(m, 128, 64, 4, 3, transposed=True, bulk=self._gpu.hopper)
+        hopper, pieces = self._gpu.hopper, triton.cdiv(rows, 128)
+        m = max(rows, 8) if rows <= 32 else triton.cdiv(rows, 16 * pieces) * 16
+        k = (256 if m <= 32 else 128) // (1 if hopper else 2)
+        tile = Tile(m, 64, k, 4, 3, transposed=True, bulk=hopper and m > 32)
         if rows == 1 and shape.inputs % 32 == 0:
-            warps = min(triton.next_power_of_2(triton.cdiv(shape.inputs, 1024)), 4)
-            steps = triton.cdiv(shape.inputs, 1024 * warps)
-            n = 8 if steps == 1 else 4
-            return TileChoice(tile, False, Tile(1, n, 1024 * warps, warps, min(steps, 4)))
+            return TileChoice(tile, False, packed_row_tile(shape.inputs))
         blocks = triton.cdiv(rows, tile.m) * triton.cdiv(shape.outputs, tile.n)
-        wanted = (4 if rows <= 32 else 2) * self._gpu.processors // blocks
-        splits = min(wanted, shape.inputs // 512, 8 if rows <= 32 else 4)
+        wanted = (3 if rows <= 64 else 2) * self._gpu.processors // blocks
+        splits = min(wanted, shape.inputs // 512, 8)
         if splits > 1 and rows <= 512 and shape.epilogue != "store":
             return TileChoice(tile, False, replace(tile, splits=splits))
         return TileChoice(tile, cublas=rows > 512)
+
+
+def packed_row_tile(inputs: int) -> Tile:
+    """A thread takes 32 inputs in each step."""
+    warps = 1 if inputs <= 3072 else 2 if inputs <= 8192 else 4
+    steps = triton.cdiv(inputs, 1024 * warps)
+    return Tile(1, 8 if steps == 1 else 4, 1024 * warps, warps, min(steps, 2 if warps == 1 else 3))
 
 
 def most_tiles(pairs: int, experts: int, m: int) -> int:

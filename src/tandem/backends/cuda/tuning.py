@@ -20,7 +20,7 @@ from tandem.backends.cuda.candidates import candidates
 from tandem.backends.cuda.launch import capture_graph
 from tandem.backends.cuda.program import CudaProgram
 from tandem.backends.cuda.tiles import ROW_CLASSES, MatmulShape, Table, Tile, TileChoice
-from tandem.messages import PAGE_SIZE, Sampling
+from tandem.messages import Sampling
 from tandem.scheduling.plan import Joined, PageRun
 
 _FINALISTS = 2
@@ -29,7 +29,7 @@ _FINALISTS = 2
 def tune(
     backend: CudaBackend, program: CudaProgram, limits: Limits, done: Callable[[], None]
 ) -> Table:
-    """Needs a pool with pages for every row's whole context. Calls `done` after each row class."""
+    """Needs a pool with pages for all of every row's tables. Calls `done` after each row class."""
     table, stream = backend.kernels.matmuls.tiles.in_use, torch.cuda.Stream()
     with torch.cuda.stream(stream):
         program.warm_up()
@@ -107,11 +107,15 @@ def _runs(
 
 
 def _fill_rows(backend: CudaBackend, limits: Limits) -> None:
-    rng, pages = np.random.default_rng(0), limits.context // PAGE_SIZE
+    rng, free = np.random.default_rng(0), itertools.count()
+    lengths = backend.layout.table_lengths(backend.kv_dtype, limits.context)
     for row in range(limits.rows):
         token_ids = rng.integers(limits.sampled_vocab, size=limits.context).tolist()
-        table = PageRun(row, 0, list(range(row * pages, (row + 1) * pages)))
-        backend.write_rows([Joined(row, token_ids, limits.context, Sampling())], [table])
+        tables = [
+            PageRun(row, 0, list(itertools.islice(free, length)), table)
+            for table, length in enumerate(lengths)
+        ]
+        backend.write_rows([Joined(row, token_ids, limits.context, Sampling())], tables)
 
 
 def _begin_step(program: CudaProgram, limits: Limits, tokens: int) -> Mix:

@@ -82,3 +82,21 @@ def activate(x, NAME: tl.constexpr):
 def ordered(bits):
     """Maps a float's bits to an integer of the same order, and back."""
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+@triton.jit
+def prefetch(start, count):
+    """So many values into L2, both in multiples of 16 bytes. Needs Hopper."""
+    tl.inline_asm_elementwise(
+        """{
+        .reg .pred p;
+        mov.u32 $0, %tid.x;
+        setp.eq.u32 p, $0, 0;
+        @p cp.async.bulk.prefetch.L2.global [$1], $2;
+        }""",
+        "=&r,l,r",
+        [start, tl.cast(count * start.dtype.element_ty.itemsize, tl.int32)],
+        tl.int32,
+        False,
+        1,
+    )

@@ -48,7 +48,7 @@ def ask_kernel(
     place = tl.load(places + ids, exists, 0)
     missing = (sizes > 0) & (place == ON_HOST)
     nth = tl.cumsum(missing.to(tl.int32)).to(tl.float32)
-    pulled = missing & ((nth * share + 0.25).to(tl.int32) > ((nth - 1) * share + 0.25).to(tl.int32))
+    pulled = missing & ((nth * share).to(tl.int32) > ((nth - 1) * share).to(tl.int32))
     left = missing & ~pulled
 
     experts, weights = routing.choose(router, token, RULE)

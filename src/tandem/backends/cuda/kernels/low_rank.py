@@ -1,8 +1,12 @@
 """Adapters: up @ down @ x, with the factors in each row's own slot.
 
-Nothing is sorted. A block takes one tile of rows and one slot, leaves at once if no row has that
-slot, and otherwise loads and stores only those rows. So grids are fixed, and a step reads the
-factors that it uses once for each tile. A row's sums have one order, whatever else is in its tile.
+Nothing is sorted. A block takes a tile of rows, and masks out those of other slots. So grids are
+fixed, and a step reads the factors that it uses once for each tile. A row's sums have one order,
+whatever else is in its tile. Slots are written before the chain begins, so both kernels ask for
+their factors before they wait.
+
+`shrink_kernel` starts the next kernel only once x is ready, and `expand_kernel` does so at once.
+The matmul of the same x can then run beside them, and wait just before its epilogue.
 
 The matrices of one matmul, such as gate and up, are its PARTS. Their `down` factors are stacked,
 and their `up` factors arranged as the weights' rows are, with `parts` saying whose each row is.
@@ -11,16 +15,18 @@ and their `up` factors arranged as the weights' rows are, with `parts` saying wh
 import triton
 import triton.language as tl
 
-from tandem.backends.cuda.kernels.common import start_next_kernel, wait_for_inputs
+from tandem.backends.cuda.kernels.common import prefetch, start_next_kernel, wait_for_inputs
 
 
 @triton.jit
-def _rows_in_slot(slots, slot, rows, M: tl.constexpr):
+def _slots_of_tile(slots, rows, M: tl.constexpr):
+    """Its rows, and for each its slot counted from 0, or -1."""
     m = tl.program_id(0) * M + tl.arange(0, M)
-    mine = m < rows
-    if slots is not None:
-        mine &= tl.load(slots + m, mine, 0).to(tl.float32) == slot
-    return m.to(tl.int64), mine
+    if slots is None:
+        own = tl.where(m < rows, 0, -1)
+    else:
+        own = tl.load(slots + m, m < rows, 0).to(tl.float32).to(tl.int32) - 1
+    return m.to(tl.int64), own
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -39,20 +45,26 @@ def shrink_kernel(
     CHAINED: tl.constexpr,
 ):
     """sums [rows, spans, RANKS] = x @ down [slot, RANKS, INPUTS], over each span of the inputs."""
+    SPANS: tl.constexpr = (INPUTS + SPAN - 1) // SPAN
+    m, own = _slots_of_tile(slots, rows, M)
+    mine = own == tl.program_id(2)
+    if tl.max(mine.to(tl.int32)) == 0:
+        if tl.program_id(0) + tl.program_id(1) + tl.program_id(2) == 0:
+            wait_for_inputs(CHAINED)
+        return
+    span, first_r = tl.program_id(1) % SPANS, tl.program_id(1) // SPANS * R
+    down += (tl.program_id(2) * RANKS + first_r).to(tl.int64) * INPUTS
+    if CHAINED and INPUTS % 8 == 0:  # The spans' blocks fetch these lines together.
+        prefetch(down + span * SPAN * R, tl.minimum(SPAN, INPUTS - span * SPAN) * R)
     wait_for_inputs(CHAINED)
     start_next_kernel(CHAINED)
-    m, mine = _rows_in_slot(slots, tl.program_id(2) + 1, rows, M)
-    if tl.max(mine.to(tl.int32)) == 0:
-        return
-    SPANS: tl.constexpr = (INPUTS + SPAN - 1) // SPAN
-    span, r = tl.program_id(1) % SPANS, tl.program_id(1) // SPANS * R + tl.arange(0, R)
-    down += (tl.program_id(2) * RANKS + r).to(tl.int64)[None, :] * INPUTS
-    total = tl.zeros((M, R), tl.float32)
+    r, total = tl.arange(0, R)[None, :], tl.zeros((M, R), tl.float32)
     for first in range(0, SPAN, K):
         k = span * SPAN + first + tl.arange(0, K)
         values = tl.load(x + m[:, None] * INPUTS + k[None, :], mine[:, None] & (k < INPUTS), 0.0)
-        total = tl.dot(values, tl.load(down + k[:, None], (k < INPUTS)[:, None], 0.0), total)
-    tl.store(sums + (m[:, None] * SPANS + span) * RANKS + r[None, :], total, mine[:, None])
+        factors = tl.load(down + r * INPUTS + k[:, None], (k < INPUTS)[:, None], 0.0)
+        total = tl.dot(values, factors, total)
+    tl.store(sums + (m[:, None] * SPANS + span) * RANKS + first_r + r, total, mine[:, None])
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -73,28 +85,36 @@ def expand_kernel(
     CHAINED: tl.constexpr,
 ):
     """out [rows, OUTPUTS] = sums @ up [slot, OUTPUTS, RANK]. Rows with no adapter get zeros."""
-    n = tl.program_id(1) * N + tl.arange(0, N)
-    part = tl.load(parts + n, n < OUTPUTS, -1)
-    wait_for_inputs(CHAINED)
     start_next_kernel(CHAINED)
-    slot = tl.program_id(2) + (1 if slots is None else 0)
-    m, mine = _rows_in_slot(slots, slot, rows, M)
-    if tl.max(mine.to(tl.int32)) == 0:
-        return
+    first_n = tl.program_id(1) * N
+    n = first_n + tl.arange(0, N)
+    part = tl.load(parts + n, n < OUTPUTS, -1)
+    m, own = _slots_of_tile(slots, rows, M)
+    first_slot, end_slot = tl.min(tl.where(own < 0, 2**30, own)), tl.max(own) + 1
+    if CHAINED:
+        for slot in range(first_slot, end_slot):
+            start = up + (tl.cast(slot, tl.int64) * OUTPUTS + first_n) * RANK
+            prefetch(start, tl.minimum(N, OUTPUTS - first_n) * RANK)
+    wait_for_inputs(CHAINED)
+
+    spans = tl.arange(0, triton.next_power_of_2(SPANS))[None, :]
+    starts = (m[:, None] * SPANS + spans) * PARTS * RANK
+    written = (own >= 0)[:, None] & (spans < SPANS)
     total = tl.zeros((M, N), tl.float32)
-    if slot > 0:
-        lines = up + ((slot - 1).to(tl.int64) * OUTPUTS + n)[None, :] * RANK
-        spans = tl.arange(0, triton.next_power_of_2(SPANS))[None, :]
-        starts = (m[:, None] * SPANS + spans) * PARTS * RANK
-        written = mine[:, None] & (spans < SPANS)
-        for first in range(0, RANK, R):
-            r = first + tl.arange(0, R)
-            factors = tl.load(lines + r[:, None], (n < OUTPUTS)[None, :], 0.0)
-            for own in tl.static_range(PARTS):
-                # In one load: Triton would pass each of several through shared memory.
-                places = sums + (starts + own * RANK)[:, :, None] + r[None, None, :]
-                low = tl.sum(tl.load(places, written[:, :, None], 0.0), 1)
-                own_factors = tl.where((part == own)[None, :], factors, tl.zeros_like(factors))
-                total = tl.dot(low.to(tl.bfloat16), own_factors, total)
-    inside = mine[:, None] & (n < OUTPUTS)[None, :]
+    for first in tl.range(0, RANK, R, num_stages=1):
+        r, lows = first + tl.arange(0, R), ()
+        for index in tl.static_range(PARTS):
+            # In one load: Triton would pass each of several through shared memory.
+            places = sums + (starts + index * RANK)[:, :, None] + r[None, None, :]
+            lows += (tl.sum(tl.load(places, written[:, :, None], 0.0), 1).to(tl.bfloat16),)
+        for slot in tl.range(first_slot, end_slot, num_stages=3):
+            lines = up + (tl.cast(slot, tl.int64) * OUTPUTS + n)[None, :] * RANK + r[:, None]
+            factors = tl.load(lines, (n < OUTPUTS)[None, :], 0.0)
+            for index in tl.static_range(PARTS):
+                low = tl.where((own == slot)[:, None], lows[index], tl.zeros_like(lows[index]))
+                if PARTS == 1:
+                    total = tl.dot(low, factors, total)
+                else:
+                    total = tl.where((part == index)[None, :], tl.dot(low, factors, total), total)
+    inside = (m < rows)[:, None] & (n < OUTPUTS)[None, :]
     tl.store(out + m[:, None] * OUTPUTS + n[None, :], total.to(tl.bfloat16), inside)

@@ -16,7 +16,7 @@ import triton.language as tl
 
 from tandem.backends.cuda.kernels.common import narrow, start_next_kernel, wait_for_inputs, widen
 from tandem.backends.cuda.kernels.epilogues import read_linear
-from tandem.backends.cuda.kernels.unpacking import unpack_tile
+from tandem.backends.cuda.kernels.unpacking import as_float, unpack_tile
 
 ROW_TILES_PER_SWEEP = tl.constexpr(16)
 
@@ -45,20 +45,24 @@ def matmul_kernel(
     CHAINED: tl.constexpr,
     PACKED: tl.constexpr = None,
     x_scales=None,
+    BESIDE_ADAPTERS: tl.constexpr = False,
 ):
-    """Quantized weights come with their `PACKED` layout, and rows in FP8 with `x_scales`."""
+    """Quantized weights come with their `PACKED` layout, and rows in FP8 with `x_scales`.
+
+    `BESIDE_ADAPTERS`, x is ready from the start, and only the epilogue waits; see `low_rank.py`.
+    """
     # Blocks that run together cover a compact patch, so their operands stay in L2.
     sweep, block = tl.program_id(1), tl.program_id(0)
     height = tl.minimum(tl.cdiv(rows, M) - sweep * ROW_TILES_PER_SWEEP, ROW_TILES_PER_SWEEP)
     first_m, first_n = (sweep * ROW_TILES_PER_SWEEP + block % height) * M, block // height * N
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(CHAINED and not BESIDE_ADAPTERS)
     if early:
         start_next_kernel(CHAINED)
     if first_n >= outputs:
         return
 
     # A small tile has the registers to ask for the epilogue's operands now, and hide their latency.
-    SMALL: tl.constexpr = M * N <= 2048 and _band_count(M) == 1
+    SMALL: tl.constexpr = M * N <= 2048 and _band_count(M) == 1 and not BESIDE_ADAPTERS
     if SMALL:
         place = first_m + tl.arange(0, M), first_n + tl.arange(0, N), rows, outputs
         operands = read_linear(place, linear), READ(place, epilogue)
@@ -83,6 +87,7 @@ def matmul_kernel(
             )
             totals += (multiply_add(a, w, before[band], TRANSPOSED, PACKED),)
 
+    wait_for_inputs(CHAINED and BESIDE_ADAPTERS)
     start_next_kernel(CHAINED)
     if x_scales is not None:
         before, totals = totals, ()
@@ -121,6 +126,7 @@ def one_row_kernel(
     busy while the kernel before it ends. Fetching them into L2 instead gains nothing.
     """
     WHOLE_K: tl.constexpr = INPUTS % K == 0
+    PARTS: tl.constexpr = 2 // weights.dtype.element_ty.itemsize
     m, first_n = tl.program_id(0) % rows, tl.program_id(0) // rows * N
     ring, row = (), ()
     for first_k in tl.static_range(0, min(STAGES * K, INPUTS), K):
@@ -131,16 +137,38 @@ def one_row_kernel(
     start_next_kernel(CHAINED)
     place = m + tl.arange(0, 1), first_n + tl.arange(0, N), rows, outputs
     operands = read_linear(place, linear), READ(place, epilogue)
+    k = tl.arange(0, K // PARTS)[None, :]
+    k += k // 8 * 8 * (PARTS - 1)
     for first_k in tl.static_range(0, INPUTS, K):
-        row += (load_tile(x, m, first_k, rows, INPUTS, 1, K, WHOLE_K, False),)
+        for first in tl.static_range(first_k, first_k + 8 * PARTS, 8):
+            row += (tl.load(x + m * INPUTS + first + k, (k < INPUTS - first) | WHOLE_K, 0.0),)
     tl.debug_barrier()  # Or ptxas moves each load down to its use, and waits for each.
-    sums = tl.zeros((N, K), tl.float32)
-    for step in tl.static_range(len(row)):
-        sums = tl.fma(widen(ring[step]).to(tl.float32), row[step].to(tl.float32), sums)
-        if step + STAGES < len(row):
+    sums = tl.zeros((N, K // PARTS), tl.float32)
+    for step in tl.static_range(len(row) // PARTS):
+        w = _in_eights(ring[step])
+        for part in tl.static_range(PARTS):
+            given = row[step * PARTS + part].to(tl.float32) * (2.0**100 if PARTS == 2 else 1.0)
+            sums = tl.fma(w[part].to(tl.float32), given, sums)
+        if (step + STAGES) * K < INPUTS:
             ahead = (step + STAGES) * K
             ring += (load_tile(weights, first_n, ahead, outputs, INPUTS, N, K, WHOLE_K, False),)
-    FINISH(tl.sum(sums, 1)[None, :], first_n, place, linear, operands, epilogue)
+    total = tl.sum(sums, 1)[None, :] * (2.0**20 if PARTS == 2 else 1.0)
+    FINISH(total, first_n, place, linear, operands, epilogue)
+
+
+@triton.jit
+def _in_eights(w):
+    """A thread loads 16 bytes at once: 8 inputs, but 16 weights in FP8."""
+    if w.dtype == tl.uint8:
+        SHAPE: tl.constexpr = (w.shape[0], w.shape[1] // 2)
+        # Sign, exponent and mantissa go to their places in a float32, which is 2^120 too small.
+        tiny = w.to(tl.int8, bitcast=True).to(tl.int32) << 20
+        both = tl.reshape(as_float(tiny & -0x78100000), (w.shape[0], w.shape[1] // 16, 2, 8))
+        first, second = tl.split(tl.permute(both, (0, 1, 3, 2)))
+        parts = tl.reshape(first, SHAPE), tl.reshape(second, SHAPE)
+    else:
+        parts = (w,)
+    return parts
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -33,24 +33,44 @@ def packed_row_kernel(
     STAGES: tl.constexpr,
     CHAINED: tl.constexpr,
 ):
-    """As `matmul.one_row_kernel`. In a step, a thread takes 32 inputs of each of `N` outputs.
-
-    Masked, a code is a subnormal float32, so it needs no conversion. `x` is made larger instead.
-    """
-    G: tl.constexpr = K // 32
-    BLOCKS: tl.constexpr = L.inputs // 32
+    """As `matmul.one_row_kernel`."""
     m, first_n = tl.program_id(0) % rows, tl.program_id(0) // rows * N
-    lines = tl.minimum(first_n + tl.arange(0, N * G) // G, outputs - 1).to(tl.int64)
-    ring, row = (), ()
-    for first in tl.static_range(0, min(STAGES * G, BLOCKS), G):
-        ring += (_load_blocks(weights, lines, first + tl.arange(0, N * G) % G, first + G, L),)
+    lines = first_n, outputs, (0,)
+    ring = start_row(weights, lines, N, K // 32, STAGES, L)
     if early:
         start_next_kernel(CHAINED)
     wait_for_inputs(CHAINED)
     start_next_kernel(CHAINED)
     place = m + tl.arange(0, 1), first_n + tl.arange(0, N), rows, outputs
     operands = read_linear(place, linear), READ(place, epilogue)
-    x = (x + m * L.inputs).to(tl.pointer_type(tl.int32))
+    total = finish_row(x + m * L.inputs, weights, lines, ring, (), N, K // 32, L)
+    FINISH(total, first_n, place, linear, operands, epilogue)
+
+
+@triton.jit
+def start_row(
+    weights, lines, N: tl.constexpr, G: tl.constexpr, STAGES: tl.constexpr, L: tl.constexpr
+):
+    """The first steps' weights. In a step, each of `G` threads takes 32 inputs of `N` outputs.
+
+    `lines` is the first output, their bound, and the first lines of matrices that stand side by
+    side, as a token's experts do.
+    """
+    ring = ()
+    for first in tl.static_range(0, min(STAGES * G, len(lines[2]) * L.inputs // 32), G):
+        ring += (_load_blocks(weights, lines, first, N, G, L),)
+    return ring
+
+
+@triton.jit
+def finish_row(x, weights, lines, ring, shares, N: tl.constexpr, G: tl.constexpr, L: tl.constexpr):
+    """Sums [1, N], in which each matrix counts by its share, if there are any.
+
+    Masked, a code is a subnormal float32, so it needs no conversion. `x` is made larger instead.
+    """
+    BLOCKS: tl.constexpr = len(lines[2]) * L.inputs // 32
+    STAGES: tl.constexpr = len(ring)
+    x, row = x.to(tl.pointer_type(tl.int32)), ()
     for first in tl.static_range(0, BLOCKS, G):
         blocks = first + tl.arange(0, G)
         for j in tl.static_range(4):
@@ -59,11 +79,14 @@ def packed_row_kernel(
 
     total = tl.zeros((N, G), tl.float32)
     for step in tl.static_range(len(row) // 4):
-        total = _add_blocks(total, ring[step], row[4 * step : 4 * step + 4], L)
+        if len(shares):
+            own = _add_blocks(tl.zeros_like(total), ring[step], row[4 * step : 4 * step + 4], L)
+            total = tl.fma(own, _of_matrix(shares, step * G + tl.arange(0, G), L)[None, :], total)
+        else:
+            total = _add_blocks(total, ring[step], row[4 * step : 4 * step + 4], L)
         if (step + STAGES) * G < BLOCKS:
-            ahead = (step + STAGES) * G + tl.arange(0, N * G) % G
-            ring += (_load_blocks(weights, lines, ahead, (step + STAGES + 1) * G, L),)
-    FINISH(tl.sum(total, 1)[None, :], first_n, place, linear, operands, epilogue)
+            ring += (_load_blocks(weights, lines, (step + STAGES) * G, N, G, L),)
+    return tl.sum(total, 1)[None, :]
 
 
 @triton.jit(do_not_specialize=["first_line"])
@@ -97,10 +120,27 @@ def reorder_kernel(x, order, out, INPUTS: tl.constexpr, K: tl.constexpr, CHAINED
 
 
 @triton.jit
-def _load_blocks(weights, lines, blocks, END: tl.constexpr, L: tl.constexpr):
-    """A row of words from each table for each of these blocks of 32 inputs, all below `END`."""
+def _of_matrix(values, blocks, L: tl.constexpr):
+    """For each block of 32 inputs, the value of the matrix that it lies in."""
+    found = tl.zeros(blocks.shape, tl.int32) + values[0]
+    for index in tl.static_range(1, len(values)):
+        found = tl.where(blocks >= index * L.inputs // 32, values[index], found)
+    return found
+
+
+@triton.jit
+def _load_blocks(
+    weights, place, FIRST: tl.constexpr, N: tl.constexpr, G: tl.constexpr, L: tl.constexpr
+):
+    """A row of words from each table for each output and block of 32 inputs."""
     BLOCKS: tl.constexpr = L.inputs // 32
-    inside = blocks < BLOCKS if END > BLOCKS else blocks >= 0
+    END: tl.constexpr = len(place[2]) * BLOCKS
+    blocks = FIRST + tl.arange(0, N * G) % G
+    lines = tl.minimum(place[0] + tl.arange(0, N * G) // G, place[1] - 1).to(tl.int64)
+    lines += _of_matrix(place[2], blocks, L)
+    inside = blocks < END if FIRST + G > END else blocks >= 0
+    if END > BLOCKS:
+        blocks %= BLOCKS
     low = _load_words(weights[0], (lines * BLOCKS + blocks) * L.low, inside, L.low)
     high, factors = low, low
     if L.high:
@@ -129,7 +169,7 @@ def _add_blocks(total, loaded, x, L: tl.constexpr):
         for j in tl.static_range(group * PAIRS, group * PAIRS + PAIRS):
             even, odd = as_float(x[j] << 16), as_float(x[j] & -0x10000)
             if L.exponent_bits:
-                pairs = read_pair(first, second, j, L)
+                pairs = read_pair(first, second, j // 2, j % 2, L)
                 sums = tl.fma(as_float(pairs << 16), even[None] * 2.0**100, sums)
                 sums = tl.fma(as_float(pairs & -0x10000), odd[None] * 2.0**100, sums)
             else:

@@ -24,7 +24,6 @@ def unpack_tile(weights, lines, inside, first_k, K: tl.constexpr, L: tl.constexp
     GROUPS: tl.constexpr = max(K // L.group, 1)
     place = lines.to(tl.int64), inside, first_k
     counting = weights[4]
-    j = tl.load(counting + tl.arange(0, 4))
     low = as_nibbles(_load_span(weights[0], place, K, L.inputs, 32, 32 * L.low), counting, L.low)
     high, factors = None, None
     if L.high:
@@ -41,8 +40,11 @@ def unpack_tile(weights, lines, inside, first_k, K: tl.constexpr, L: tl.constexp
     scale, minimum, zero = read_scales(entries, factors, L)
 
     first, second = read_codes(low, high, L)
-    first, second = tl.reshape(first, (N, K // 32, 1, 4)), tl.reshape(second, (N, K // 32, 1, 4))
-    pairs = tl.reshape(read_pair(first, second, j[None, None, :, None], L), (N, K // 2))
+    SHAPE: tl.constexpr = (N, K // 32, 1, 1, 4)
+    bit = tl.load(counting + tl.arange(0, 2))
+    j = bit[None, None, :, None, None], bit[None, None, None, :, None]
+    pairs = read_pair(tl.reshape(first, SHAPE), tl.reshape(second, SHAPE), *j, L)
+    pairs = tl.reshape(pairs, (N, K // 2))
 
     # First each code's level, less an integer, exactly. Then one rounding.
     if L.exponent_bits:
@@ -111,17 +113,19 @@ def read_codes(low, high, L: tl.constexpr):
 
 
 @triton.jit
-def read_pair(first, second, j, L: tl.constexpr):
+def read_pair(first, second, half, odd, L: tl.constexpr):
     """Each word's pair j. Floats become tiny BF16. Integers keep other bits above their own."""
+    j = 2 * half + odd
     if L.table is not None:
         pairs = pick_bytes(first, second, j * 0x101 + 0x400)
     elif L.exponent_bits == 2:
-        magnitudes = _instruction("shf.l.wrap.b32 $0, $1, $2, $3;", first, first, 38 - 4 * j)
-        pairs = _mask_xor(first << 12 - 4 * j, 0x80008000, magnitudes & 0x1C001C0)
+        # One product puts magnitudes and signs in place. The units that shift and mask are busier.
+        codes = first >> 8 * half & 0xF000F << 4 * odd
+        pairs = codes * (0x1040 >> 4 * odd) & -0x7E3F7E40
     elif L.low + L.high <= 4:
         pairs = first >> 4 * j
     else:
-        pairs = pick_bytes(first, second, (j % 2 * 4 + j // 2) * 0x1111 + 0x2200)
+        pairs = pick_bytes(first, second, (odd * 4 + half) * 0x1111 + 0x2200)
         if L.exponent_bits:
             pairs = _mask_xor(pairs, 0x80008000, pairs << 4 & 0x7F007F0)
     return pairs
