@@ -125,6 +125,8 @@ def real_texts(model: str, length: int) -> list[list[int]]:
 
 
 def logprobs(model: str, length: int, **options: Any) -> np.ndarray:
+    if "gpu_memory_utilization" not in options:
+        options["kv_cache_memory_bytes"] = 2**29
     engine = open_engine(model, max_model_len=2048, max_num_seqs=4, **options)
     [update] = run(engine, real_texts(model, length)[2:3], 1, prompt_logprobs=0)
     return np.array([score.logprob for score in update.prompt_scores or ()])
@@ -151,7 +153,7 @@ def parity(model: str, device: str, length: int) -> None:
     ]
     if device == "cuda":
         placements += [{"device": device, "gpu_experts": 0.33}]
-        placements += [{"device": "cuda+cpu", "gpu_memory_utilization": share_of_gpu(1.6e9)}]
+        placements += [{"device": "cuda+cpu", "gpu_memory_utilization": share_of_gpu(2.2e9)}]
     for options in placements:
         errors.append(np.sqrt(np.mean((apart(logprobs, model, length, **options) - exact) ** 2)))
         verdict = "ok" if errors[-1] <= 1.5 * max(errors[:alone]) else "BEYOND THE BOUND"
@@ -161,7 +163,9 @@ def parity(model: str, device: str, length: int) -> None:
 def follow(model: str, device: str, length: int) -> None:
     """Steps of eight tokens stand for decoding."""
     sizes = {"max_model_len": 2048, "max_num_seqs": 1, "max_num_batched_tokens": 8}
-    engine = open_engine(model, device=device, gpu_experts=1 / 3, **sizes)
+    engine = open_engine(
+        model, device=device, gpu_experts=1 / 3, kv_cache_memory_bytes=2**29, **sizes
+    )
     residency = engine.residency
     assert residency
     first = residency.slots >= 0

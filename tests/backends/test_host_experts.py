@@ -69,7 +69,7 @@ def test_experts_move_to_where_they_are_used(holder):
     graph = favouring_the_last(Parts())
     split, whole = Driver(graph, holder, gpu_experts=0.5), Driver(graph, "portable")
     residency = split.backend.host.residency
-    for step, rows in enumerate((5, 5, HOST_ROWS + 1, 5, 5)):
+    for step, rows in enumerate((10, 5, HOST_ROWS + 1, 5, 5)):
         before, expected = residency.picks.sum((0, 2)), run(whole, rows, step)
         assert rms(run(split, rows, step) - expected) < 0.02 * rms(expected)
     assert sorted(residency.slots[0, 3:]) == [0, 1, 2]

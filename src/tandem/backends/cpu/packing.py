@@ -1,6 +1,6 @@
 """From a checkpoint's tensors to the native kernels' matrices."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -67,7 +67,14 @@ class PackedWeights:
 
 
 def pack(device: Any, tensor: Tensor, packed: str, bias: np.ndarray) -> Any:
-    """The native code quantizes. Conversions to a float type are made here."""
+    return read_for_packing(tensor, packed)(device, bias)
+
+
+def read_for_packing(tensor: Tensor, packed: str) -> Callable[[Any, np.ndarray], Any]:
+    """Any thread may read. What it returns takes the device's next memory, and a bias.
+
+    The native code quantizes. Conversions to a float type are made here.
+    """
     stored = packed if packed in FLOAT_BYTES else tensor.dtype
     words: dict[str, Any] = {}
     if packed not in FLOAT_BYTES and tensor.format and stored not in CPU_BLOCK_TYPES:
@@ -75,11 +82,15 @@ def pack(device: Any, tensor: Tensor, packed: str, bias: np.ndarray) -> Any:
     else:
         values = tensor.raw() if stored == tensor.dtype else _converted(tensor, stored)
     data = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
-    matrix = native.Matrix(device, stored, packed, *tensor.shape, data, bias, **words)
-    if tensor.order is not None and packed not in FLOAT_BYTES:
-        matrix.order = tensor.order.tolist()
-    tensor.release()
-    return matrix
+
+    def finish(device: Any, bias: np.ndarray) -> Any:
+        matrix = native.Matrix(device, stored, packed, *tensor.shape, data, bias, **words)
+        if tensor.order is not None and packed not in FLOAT_BYTES:
+            matrix.order = tensor.order.tolist()
+        tensor.release()
+        return matrix
+
+    return finish
 
 
 def _native_rows(tensor: Tensor, packed: str) -> tuple[np.ndarray, dict[str, Any]]:

@@ -1,6 +1,7 @@
 """Packs a model's experts into one block of host memory, for a backend that holds only some."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -9,8 +10,9 @@ from tandem.backends.backend import Limits
 from tandem.backends.capabilities import CPU
 from tandem.backends.cpu.device import native, open_device
 from tandem.backends.cpu.lowering import glu_activation
-from tandem.backends.cpu.packing import PackedWeights, pack
+from tandem.backends.cpu.packing import PackedWeights, read_for_packing
 from tandem.backends.host_experts import HostExperts, HostLayer, Panels, Residency, slot_counts
+from tandem.checkpoints.types import Tensor
 from tandem.errors import OptionError
 from tandem.graph.nodes import Experts
 from tandem.options import EngineOptions
@@ -33,11 +35,10 @@ def open_host_experts(
     for number, node in enumerate(nodes):
         first, experts, layouts = device.used, [], set[tuple[Panels, ...]]()
         biases = list(map(vector, node.biases)) or [np.empty((len(node.up), 0), np.float32)] * 3
-        for expert, parts in enumerate(zip(node.gate, node.up, node.down, strict=True)):
+        for expert, parts in enumerate(_read_experts(node, options)):
             origin = memory.ctypes.data + device.used
             matrices = [
-                pack(device, tensor, CPU.packed_type(tensor, "matrix", options), bias[expert])
-                for tensor, bias in zip(parts, biases, strict=True)
+                finish(device, bias[expert]) for finish, bias in zip(parts, biases, strict=True)
             ]
             layouts.add(tuple(Panels(*matrix.describe(origin)) for matrix in matrices))
             experts.append(matrices)
@@ -51,3 +52,15 @@ def open_host_experts(
     runner = native.Runner(natives, max(limits.step_tokens, limits.logit_rows))
     residency = Residency(slots, len(nodes[0].up), nodes[0].routing.top_k, options.deterministic)
     return HostExperts(runner, memory[: device.used], layers, residency)
+
+
+def _read_experts(node: Experts, options: EngineOptions) -> Iterator[list[Callable]]:
+    """On all cores, since a large model has over ten thousand matrices."""
+
+    def read(*parts: Tensor) -> list[Callable]:
+        return [read_for_packing(t, CPU.packed_type(t, "matrix", options)) for t in parts]
+
+    cores, stacks = host.usable_cores(), (node.gate, node.up, node.down)
+    with ThreadPoolExecutor(cores) as pool:
+        for first in range(0, len(node.up), cores):  # So that few wait unpacked.
+            yield from pool.map(read, *(stack[first : first + cores] for stack in stacks))
