@@ -42,6 +42,15 @@ def plan_for(folder, kind, memory, **options):
     return MemoryPlan.of([resident], kind, memory)
 
 
+def test_a_share_of_the_gpu_includes_cudas_own_context_but_no_other_program(folder):
+    def allowed(used):
+        card = Memory(80 * GIB - used, 80 * GIB)
+        return plan_for(folder, CUDA, card, gpu_memory_utilization=0.5).allowed_bytes
+
+    assert allowed(0) - allowed(GIB // 2) == GIB // 2
+    assert allowed(10 * GIB) == allowed(20 * GIB) > allowed(0) - GIB
+
+
 def test_the_longest_context_that_fits(folder):
     card = Memory(24 * GIB, 24 * GIB)
     whole = plan_for(folder, CUDA, card)

@@ -20,6 +20,8 @@ from tandem.options import EngineOptions
 
 _GRAPH_BYTES = 2**29
 """Left free on a GPU for graphs, kernels and cuBLAS, which come after the KV pool."""
+_CONTEXT_BYTES = 600 * 2**20
+"""The most that CUDA itself has taken for this process by the time that it plans."""
 _LEAST_CONTEXT, _USEFUL_CONTEXT = 4096, 16384
 """A model that leaves a GPU room for less than the first is spread, until it has the second."""
 _PANEL_PADDING = 1.02
@@ -151,7 +153,7 @@ class MemoryPlan:
         if total is None:
             return free
         share = 1 if options.kv_cache_memory_bytes else options.gpu_memory_utilization
-        return min(int(total * share), free) - _GRAPH_BYTES
+        return min(int(total * share) - min(total - free, _CONTEXT_BYTES), free) - _GRAPH_BYTES
 
     @property
     def pages(self) -> int:
