@@ -70,7 +70,8 @@ class PooledChoice(ChoiceState):
         values = np.frombuffer(self._vector, np.float32)[: self._dimensions]
         if not self._activation:
             return values
-        return values / np.float32(max(math.sqrt(np.square(values, dtype=float).sum()), 1e-12))
+        wide = values.astype(float)
+        return values / max(math.sqrt(wide.dot(wide)), 1e-12)
 
     @property
     def score(self) -> float:

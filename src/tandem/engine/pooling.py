@@ -35,10 +35,12 @@ class PoolingExecutor:
         pass
 
     def collect(self, step: tuple[StepPlan, Waits]) -> StepResult:
-        plan, rows = step[0], [row for wait in step[1] for row in wait()]
+        plan, parts = step[0], [wait() for wait in step[1]]
+        rows = (row for part in parts for row in part)
         for entry, row in zip(plan.sampled, rows, strict=True):
             self.vectors[plan.ids[entry]] = row.tobytes()
-        return StepResult([[0 if np.isfinite(row).all() else NOT_FINITE] for row in rows])
+        finite = (each for part in parts for each in np.all(np.isfinite(part), axis=1))
+        return StepResult([[0 if each else NOT_FINITE] for each in finite])
 
     def _compute(self, plan: StepPlan) -> Waits:
         raise NotImplementedError

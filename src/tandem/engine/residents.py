@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from tandem.backends.backend import Limits
-from tandem.backends.capabilities import CPU, BackendKind, quantized_tensor
+from tandem.backends.capabilities import CPU, CUDA, BackendKind, quantized_tensor
 from tandem.backends.choose import Device
 from tandem.engine.head import fit_head
 from tandem.engine.memory import MemoryPlan, Resident
@@ -79,7 +79,9 @@ def plan_residents(
 def limits_for(
     model: Model, kind: BackendKind, options: EngineOptions, tokenizer_size: int | None = None
 ) -> Limits:
-    config, rows = model.config, options.max_num_seqs or kind.default_rows
+    # A GPU finishes an encoder's usual step sooner than the host launches it.
+    larger = 4 if kind is CUDA and model.pooling and not model.outline().attention else 1
+    config, rows = model.config, options.max_num_seqs or larger * kind.default_rows
     context = options.max_model_len or model.tuned_context
     if context > config.context_length:
         raise OptionError(
@@ -89,7 +91,7 @@ def limits_for(
     return Limits(
         rows=rows,
         logit_rows=max(rows, LOGIT_ROWS) if options.asks_for_drafts else rows,
-        step_tokens=options.max_num_batched_tokens or kind.default_step_tokens,
+        step_tokens=options.max_num_batched_tokens or larger * kind.default_step_tokens,
         context=context,
         sampled_vocab=min(tokenizer_size or config.vocab_size, config.vocab_size),
     )

@@ -15,6 +15,8 @@ from tandem.backends.sampling import noise_key
 from tandem.scheduling.plan import Joined, PageRun, TokenRun
 
 _BLOCK = 1024
+_OWN_COPY = 4096
+"""So many tokens take longer to give a place each than to copy by themselves."""
 
 
 class Rows:
@@ -34,12 +36,18 @@ class Rows:
     def write(
         self, joined: Sequence[Joined], pages: Sequence[PageRun], tokens: Sequence[TokenRun] = ()
     ) -> None:
-        """All of a step's changes in one copy and one kernel."""
+        """A step's changes in one copy and one kernel."""
         starts = [run.row * self.stride + self.tables_at[run.table] + run.first for run in pages]
         runs: list[Sequence[int] | np.ndarray] = [run.pages for run in pages]
         for join in joined:
-            starts += [join.row * self.stride, join.row * self.stride + self.tokens_at]
-            runs += [self._settings(join), join.token_ids]
+            starts.append(join.row * self.stride)
+            runs.append(self._settings(join))
+            if len(join.token_ids) < _OWN_COPY:
+                starts.append(starts[-1] + self.tokens_at)
+                runs.append(join.token_ids)
+            else:
+                token_ids = np.asarray(join.token_ids).astype(np.int32)
+                self._launch.gpu.upload(token_ids, self.data[join.row, self.tokens_at :])
         starts += [run.row * self.stride + self.tokens_at + run.first for run in tokens]
         runs += [run.token_ids for run in tokens]
         lengths = np.array([len(run) for run in runs])
