@@ -21,6 +21,9 @@ def assert_alike(folder, reference, device, **options):
     found = Driver(folder, device, **options).sequence_logits(TOKENS, CHUNKS)
     expected = Driver(reference, "portable", **options).sequence_logits(TOKENS)
     bound = 1e-5 if device == "portable" else 0.04
+    if device == "cuda":  # A tiny recurrent model is further off than that in any BF16.
+        rounded = Driver(reference, "portable", dtype="bfloat16", **options).sequence_logits(TOKENS)
+        bound = max(bound, 1.5 * rms(rounded - expected) / rms(expected))
     for rows in (slice(19), slice(19, 23), slice(23, None)):
         assert rms(found[rows] - expected[rows]) < bound * rms(expected)
 

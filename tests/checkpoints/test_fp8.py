@@ -42,7 +42,10 @@ def test_logits_match_the_decoded_weights(device, edited, tiny_model, tmp_path, 
     save_file(quantize(folder, strategy), tmp_path / "model.safetensors")
     (tmp_path / "config.json").write_text((tiny_model("llama") / "config.json").read_text())
     token_ids = random_tokens(340, VOCAB)
-    logits = Driver(folder, device).sequence_logits(token_ids, [300, 30, *[1] * 10])
+    # Or a GPU may round many rows to FP8 as well, as tests/backends/cuda/test_packed.py checks.
+    logits = Driver(folder, device, deterministic=device == "cuda").sequence_logits(
+        token_ids, [300, 30, *[1] * 10]
+    )
     for part in (slice(300), slice(300, 330), slice(330, None)):
         assert_matches_transformers(logits[part], tmp_path, token_ids, part)
 

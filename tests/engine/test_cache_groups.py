@@ -46,6 +46,8 @@ def context_bytes(model, context=CONTEXT):
 
 def start(model, device="cpu", **options):
     options = {"max_model_len": CONTEXT, "threads": 1, "max_num_seqs": 6} | options
+    if device == "cuda":  # Or it takes the whole GPU, which other tests share.
+        options.setdefault("kv_cache_memory_bytes", 2**28)
     engine = start_engine(EngineOptions(model=str(model), device=device, **options))
     delays = itertools.cycle([0, 0, 0, 2])
     engine.masks.grammars = InlineGrammars(NoTripleParity, VOCAB, delays.__next__)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tandem.backends.cpu.device import INSTRUCTION_SET_VARIABLE
 from tests.support.driver import Driver
 from tests.support.oracle import random_tokens, rms
 from tests.support.tiny import VOCAB
@@ -32,7 +33,9 @@ def test_the_same_bits_in_any_chunks_batch_and_threads(tiny_model, name, quantiz
 
 @pytest.mark.parametrize("receiver", ["cpu", "portable"])
 @pytest.mark.parametrize("name", NAMES)
-def test_another_pool_goes_on_from_every_table(tiny_model, name, receiver):
+def test_another_pool_goes_on_from_every_table(tiny_model, name, receiver, monkeypatch):
+    if receiver == "portable":  # The newest instructions round activations to BF16.
+        monkeypatch.setenv(INSTRUCTION_SET_VARIABLE, "plain")
     drivers = Driver(tiny_model(name), "cpu"), Driver(tiny_model(name), receiver)
     for source, target in drivers, drivers[::-1]:
         source.join(0, TOKEN_IDS[:60])
