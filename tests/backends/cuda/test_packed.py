@@ -186,7 +186,9 @@ def test_the_size_is_as_planned_and_near_the_files(tmp_path, kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("architecture", "kind"), [(80, "Q8_0"), (90, "Q4_K"), (120, "MXFP4")])
+@pytest.mark.parametrize(
+    ("architecture", "kind"), [(80, "Q8_0"), (89, "Q4_K"), (90, "Q4_K"), (120, "MXFP4")]
+)
 def test_tiles_are_unpacked_in_registers_and_fit(monkeypatch, tmp_path, architecture, kind):
     compiled = compile_offline(monkeypatch, architecture)
     bench = Bench("cuda")
@@ -196,6 +198,6 @@ def test_tiles_are_unpacked_in_registers_and_fit(monkeypatch, tmp_path, architec
             bench.multiply(bench.inputs(rows, 512), matrix)
     assert {k.name for k in compiled} >= {"packed_row_kernel", "matmul_kernel", "unpack_kernel"}
     for kernel in compiled:
-        assert kernel.metadata.shared <= SHARED_MEMORY[89]
+        assert kernel.metadata.shared <= SHARED_MEMORY[90 if architecture == 90 else 89]
         # That is how a tile goes from registers to shared memory.
         assert "local_alloc %" not in kernel.asm["ttgir"]
