@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 
 from tandem.backends.cuda.launch import Gpu
-from tandem.backends.cuda.tiles import MOST_BANDS, MatmulShape, Tile
+from tandem.backends.cuda.tiles import MOST_BANDS, MatmulShape, Tile, packed_height
 
 # An H100's, a microsecond. They only rank candidates, so other GPUs need no figures of their own.
 _MEMORY_BYTES = 3e6
@@ -65,10 +65,7 @@ def candidates(gpu: Gpu, shape: MatmulShape, rows: int) -> Iterator[Tile]:
 
 def _packed_tiles(gpu: Gpu, shape: MatmulShape, rows: int) -> Iterator[Tile]:
     """Unpacked weights are on the left. Splits need no kernel of their own, so many are tried."""
-    pieces = triton.cdiv(rows, 128)
-    heights = {max(rows, 8) if rows <= 32 else triton.cdiv(rows, 16 * pieces) * 16}
-    heights |= {256} if rows > 192 else set()
-    for m in sorted(heights):
+    for m in (packed_height(rows), 256) if rows > 192 else (packed_height(rows),):
         for n, k, warps, stages in next(kinds for most, kinds in _PACKED.items() if m <= most):
             blocks, bulk = _Cut(m, n).blocks(shape, rows), m > 32 or (n, stages) != (64, 3)
             few = blocks < 1.5 * gpu.processors and shape.epilogue != "store" and rows <= 512
@@ -111,7 +108,7 @@ def _cuts(gpu: Gpu, shape: MatmulShape, rows: int) -> list[_Cut]:
 def _microseconds(gpu: Gpu, shape: MatmulShape, rows: int, cut: _Cut) -> float:
     """Three limits that overlap, if imperfectly, and a cost for each block's start and epilogue."""
     turns = triton.cdiv(cut.blocks(shape, rows), gpu.processors)
-    inputs, weight_bytes = turns * shape.inputs / cut.splits, shape.weight_bytes
+    inputs, weight_bytes = turns * shape.inputs / cut.splits, 1 if shape.fp8 else 2
     limits = (
         shape.outputs * shape.inputs * weight_bytes / _MEMORY_BYTES,
         inputs * (2 * cut.m + weight_bytes * cut.n) / _L2_BYTES_PER_PROCESSOR,

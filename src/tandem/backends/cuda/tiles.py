@@ -118,12 +118,6 @@ class MatmulShape:
     layout: str = ""
     """The name of the `packing.Layout`, if the weights are packed."""
 
-    @property
-    def weight_bytes(self) -> float:
-        """For each weight, roughly."""
-        bits = re.search(r"\d", self.layout)
-        return (int(bits[0]) + 1) / 8 if bits else 1 if self.fp8 else 2
-
 
 Table = dict[MatmulShape, dict[int, TileChoice]]
 
@@ -173,8 +167,7 @@ class Tiles:
 
     def _packed_by_rule(self, shape: MatmulShape, rows: int) -> TileChoice:
         """A block unpacks and multiplies in turn, so each processor needs several to stay busy."""
-        hopper, pieces = self._gpu.hopper, triton.cdiv(rows, 128)
-        m = max(rows, 8) if rows <= 32 else triton.cdiv(rows, 16 * pieces) * 16
+        hopper, m = self._gpu.hopper, packed_height(rows)
         k = (256 if m <= 32 else 128) // (1 if hopper else 2)
         tile = Tile(m, 64, k, 4, 3, transposed=True, bulk=hopper and m > 32)
         if rows == 1 and shape.inputs % 32 == 0:
@@ -185,6 +178,12 @@ class Tiles:
         if splits > 1 and rows <= 512 and shape.epilogue != "store":
             return TileChoice(tile, False, replace(tile, splits=splits))
         return TileChoice(tile, cublas=rows > 512)
+
+
+def packed_height(rows: int) -> int:
+    """Of tiles that share the rows evenly, with at most 128 each."""
+    pieces = triton.cdiv(rows, 128)
+    return max(rows, 8) if rows <= 32 else triton.cdiv(rows, 16 * pieces) * 16
 
 
 def packed_row_tile(inputs: int) -> Tile:
