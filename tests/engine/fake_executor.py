@@ -2,8 +2,10 @@
 or overwritten page changes the answer."""
 
 import zlib
+from array import array
 from collections import defaultdict
 from itertools import accumulate
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -16,6 +18,7 @@ from tandem.messages import PAGE_SIZE, EngineInfo, TokenScore
 from tandem.scheduling.plan import StepResult
 from tandem.scheduling.policies import policy_named
 from tandem.scheduling.scheduler import Scheduler
+from tandem.speculation.ngram import NgramDrafter
 
 VOCAB = 40
 PAGE_BYTES = 8 * PAGE_SIZE
@@ -81,6 +84,8 @@ class SlowCopy:
 
 
 class FakeExecutor:
+    """It is its own `PageStore` and `DeviceDrafts`."""
+
     kv_dtype = "float16"
 
     def __init__(self, steps_in_flight, step_tokens, draw=draw, groups=GROUPS["dense"]):
@@ -89,6 +94,7 @@ class FakeExecutor:
         self.steps_in_flight = steps_in_flight
         self.plans = []
         self.kv = self
+        self.accepted = {}
         self._step_tokens = step_tokens
         self._tokens, self._seeds, self._tables, self._digests = {}, {}, {}, {}
         self._pages = defaultdict(lambda: [-1] * PAGE_SIZE)
@@ -113,7 +119,16 @@ class FakeExecutor:
             assert run.first <= len(self._tokens[run.row])
             self._tokens[run.row][run.first :] = run.token_ids
 
-        runs = list(zip(plan.rows, plan.starts, plan.counts, strict=True))
+        runs, unkept = [], []
+        for entry, (row, start, count) in enumerate(
+            zip(plan.rows, plan.starts, plan.counts, strict=True)
+        ):
+            slack = plan.slack.get(entry, 0)
+            moved = self._moved(row, slack)
+            runs.append((row, start + moved * (not plan.replays), count))
+            unkept.append(len(plan.drafts.get(entry, ())) + (slack - moved) * plan.replays)
+            if plan.blank or (plan.replays and slack):
+                self._read(*runs[-1])
         for row, start, _ in runs:
             known = self._digests[row]
             start = min(start, len(known))
@@ -126,12 +141,36 @@ class FakeExecutor:
             for table in group.tables:
                 self._attend(runs, group, table, writers)
         if self.groups.state_pages:
-            self._recur(runs, [len(plan.drafts.get(n, ())) for n in range(len(runs))], writers)
+            self._recur(runs, unkept, writers)
         # Layers run one after another, so only now would a page with two uses show it.
         for group in self.groups.kv:
             for table in group.tables:
                 self._check_reads(runs, group, table, writers)
-        return plan, StepResult([])
+        firsts = [start + count - n for (_, start, count), n in zip(runs, unkept, strict=True)]
+        return plan, StepResult([]), firsts
+
+    def look_up(self, spans):
+        for row, first, count, slack in spans.tolist():
+            first += self._moved(row, slack)
+            state = SimpleNamespace(tokens=array("I", self._tokens[row][:first]))
+            [found] = NgramDrafter().propose([(state, count)])
+            self._tokens[row][first:] = found
+
+    def copy(self, source, spans):
+        for row, first, count, slack in spans.tolist():
+            self.accepted[row] = source.accepted[row]
+            first += self._moved(row, slack)
+            assert first <= len(self._tokens[row])
+            self._tokens[row][first:] = source._read(row, first, count)
+
+    def _moved(self, row, slack):
+        assert not slack or self.accepted[row] <= slack
+        return self.accepted[row] if slack else 0
+
+    def _read(self, row, first, count):
+        """Past its tokens, a row holds any."""
+        self._tokens[row] += [7] * (first + count - len(self._tokens[row]))
+        return self._tokens[row][first : first + count]
 
     def _attend(self, runs, group, table, writers):
         for row, start, count in runs:
@@ -160,7 +199,7 @@ class FakeExecutor:
     def _recur(self, runs, drafts, writers):
         source, pages = self.groups.state_table, range(self.groups.state_pages)
         for (row, _, count), guessed in zip(runs, drafts, strict=True):
-            assert guessed < count <= (34 if guessed else count)
+            assert guessed < count <= (33 if guessed else count)
             for n in pages:
                 page, writer = self._tables[row][source + 1, n], (row, "state", n)
                 assert writers.setdefault(page, writer) == writer, "a page has two writers"
@@ -174,15 +213,15 @@ class FakeExecutor:
                 self._pages[table[source + 1, n]] = [state] * PAGE_SIZE
 
     def sample(self, step, masks):
-        plan, result = step
+        plan, result, firsts = step
         for scoring in plan.scorings:
             positions = range(scoring.start, scoring.end)
             assert positions[0] >= plan.starts[scoring.entry]
             result.prompt_scores.append([TokenScore(float(p), 1, [], []) for p in positions])
         first_pick = 0
         for entry in plan.sampled:
-            row, drafts = plan.rows[entry], plan.drafts.get(entry, [])
-            first, drawn = plan.starts[entry] + plan.counts[entry] - len(drafts), []
+            row, first, drawn = plan.rows[entry], firsts[entry], []
+            drafts = self._read(row, first, len(plan.drafts.get(entry, ())))
             while drawn == drafts[: len(drawn)]:
                 digest = self._digests[row][first + len(drawn) - 1]
                 drawn.append(
@@ -190,6 +229,8 @@ class FakeExecutor:
                 )
             self._tokens[row][first:] = drawn
             result.token_ids.append(drawn)
+            if drafts:
+                self.accepted[row] = len(drawn) - 1
             first_pick += len(drafts) + 1
 
     def collect(self, step):
@@ -222,6 +263,7 @@ def fake_engine(
     speculator=None,
     host_pages=0,
     groups=GROUPS["dense"],
+    executor=None,
 ):
     context = context or groups.longest_context(pages, 100_000)
     scheduler = Scheduler(
@@ -243,7 +285,7 @@ def fake_engine(
         kv_pages=pages,
         page_bytes=PAGE_BYTES,
     )
-    executor = FakeExecutor(in_flight, step_tokens, groups=groups)
+    executor = executor or FakeExecutor(in_flight, step_tokens, groups=groups)
     engine = Engine(scheduler, executor, info, VOCAB, speculator)
     if host_pages:
         engine.tier = HostTier(scheduler, executor, info, host_pages * PAGE_BYTES)

@@ -57,6 +57,7 @@ def test_its_drafts_are_those_of_the_published_head(device, tiny_model, tmp_path
     folder = write_with_head(tiny_model("qwen3.5"), tmp_path)
     engine = start(folder, device, draft_model="mtp", draft_tokens=3, max_num_batched_tokens=43)
     engine.executor.steps_in_flight = 1 if device == "portable" else 2
+    engine.speculator.drafter.can_go_ahead = lambda state: False  # Or the host would see none.
     stem, rounds = random_tokens(90, VOCAB), []
     engine.observer = lambda plan, *times: rounds.extend(
         (plan.ids[entry], plan.starts[entry] + plan.counts[entry] - len(drafts), drafts)

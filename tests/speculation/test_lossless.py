@@ -37,6 +37,7 @@ from tests.engine.fake_executor import (
 )
 from tests.scheduling.test_scheduler import MIXES, random_request
 from tests.support.driver import Driver
+from tests.support.heads import write_with_head
 from tests.support.oracle import random_tokens
 from tests.support.tiny import VOCAB
 
@@ -79,25 +80,22 @@ def test_random_mixes_on_a_tiny_pool(kind, behind_a_link):
         pages, rows, step_tokens = rng.randint(3, 10), rng.randint(1, 5), rng.choice([2, 16, 200])
         context, (groups, own) = pages * PAGE_SIZE, rng.choices(list(GROUPS.values()), k=2)
         pages, cache = groups.pages_to_run(context), Cache(own.pages_to_run(context), own)
-        drafter = NgramDrafter()
+        target = FakeExecutor(rng.choice([1, 2, 2]), step_tokens, groups=groups)
+        on_device = kind != "remote" and rng.random() < 0.8
+        drafter = NgramDrafter(target if on_device else None)
         if kind != "ngram":
             reach = rng.choice([context, 40])
             limits = Limits(
                 rows=rows, logit_rows=rows, step_tokens=step_tokens, context=reach, sampled_vocab=40
             )
             executor = FakeExecutor(1, step_tokens, often_right, own)
-            drafter = ModelDrafter(executor, cache, limits, 40)
+            devices = (executor, target) if on_device else None
+            drafter = ModelDrafter(executor, cache, limits, 40, devices)
         if kind == "remote":
             drafter, end_worker = behind_a_link(drafter, limits)
         speculator = Speculator(drafter, 32, rng.choice([None, 1, 3, 16]))
         engine, _ = fake_engine(
-            pages,
-            rows,
-            step_tokens,
-            context,
-            in_flight=rng.choice([1, 2]),
-            speculator=speculator,
-            groups=groups,
+            pages, rows, step_tokens, context, speculator=speculator, groups=groups, executor=target
         )
         requests, aborted, updates = [], set(), []
         for _ in range(60):
@@ -124,8 +122,55 @@ def test_random_mixes_on_a_tiny_pool(kind, behind_a_link):
             drafted=stats.draft_tokens,
             accepted=stats.accepted_draft_tokens,
             preempted=stats.preemptions,
+            moved=sum(bool(plan.slack and plan.drafts) for plan in target.plans),
+            replayed=sum(bool(plan.slack) and plan.replays for plan in target.plans),
         )
     assert totals["drafted"] > totals["accepted"] > 0 and totals["preempted"] > 0
+    assert kind == "remote" or (totals["moved"] and totals["replayed"])
+
+
+def rounds_of(engine, *requests):
+    """Each request's tokens, by the step that drew them. And how many steps had slack."""
+    plans = []
+    engine.observer = lambda plan, *times: plans.append(plan)
+    for request in requests:
+        engine.add(request)
+    updates = drain(engine)
+    rounds = [[update.token_ids for update in updates if update.id == r.id] for r in requests]
+    return rounds, sum(bool(plan.slack) for plan in plans)
+
+
+@pytest.mark.parametrize("groups", GROUPS.values(), ids=GROUPS)
+def test_a_draft_model_guesses_as_well_ahead_as_in_turns(groups):
+    limits = Limits(rows=8, logit_rows=8, step_tokens=64, context=400, sampled_vocab=40)
+    requests = [Request(id=n, token_ids=[n] * 9, prompt_len=9, max_tokens=300) for n in range(3)]
+    found = []
+    for on_device in False, True:
+        target, own = FakeExecutor(2, 64, groups=groups), FakeExecutor(2, 64, often_right)
+        drafter = ModelDrafter(own, Cache(99), limits, 40, (own, target) if on_device else None)
+        speculator = Speculator(drafter, 32, 4)
+        engine, _ = fake_engine(
+            300, caching=False, speculator=speculator, groups=groups, executor=target
+        )
+        found.append(rounds_of(engine, *requests))
+    (in_turns, none), (ahead, overlapped) = found
+    # The last rounds differ, since a round in flight may end the request.
+    assert [own[:70] for own in ahead] == [own[:70] for own in in_turns]
+    assert not none and overlapped > 0.85 * len(ahead[0])
+
+
+def test_a_mask_that_arrives_between_two_rounds_stops_them_from_overlapping():
+    target = FakeExecutor(2, 64)
+    engine, _ = fake_engine(speculator=Speculator(NgramDrafter(target), 32, 3), executor=target)
+    plain = Request(id=0, token_ids=[*range(40)] * 2, prompt_len=80, max_tokens=99)
+    engine.add(plain)
+    updates = [update for _ in range(8) for update in engine.step()]
+    assert target.plans[-1].blank
+    engine.masks.grammars = InlineGrammars(NoTripleParity)
+    engine.add(replace(plain, id=1, max_tokens=200, grammar="parity"))
+    updates += drain(engine)
+    assert not any(plan.slack or plan.blank for plan in target.plans[8:])
+    assert tokens_of(updates, 0) == expected_tokens(plain, 999)
 
 
 def test_right_guesses_are_not_read_again():
@@ -293,16 +338,49 @@ def distance_from_the_targets_distribution(device, target, draft):
     return sum((counts[t] - e) ** 2 / e for t, e in zip(allowed, expected, strict=True))
 
 
+@pytest.mark.parametrize("kind", ["ngram", "model", "mtp"])
+def test_a_gpu_drafts_the_same_ahead_as_in_turns(gpu, target_and_draft, tiny_model, tmp_path, kind):
+    """Among so few ids, guesses are often right and often wrong."""
+    (target, draft), ids, temperature = target_and_draft, range(5, 35), 0.1
+    if kind == "mtp":
+        target, ids, temperature = str(write_with_head(tiny_model("qwen3.5"), tmp_path)), (5, 6), 1
+    options = {"draft_model": draft if kind == "model" else kind, "draft_tokens": 3}
+    engine = start(target, gpu, enable_prefix_caching=False, **options)
+    few = Sampling(temperature=temperature, logit_bias=dict.fromkeys(ids, 50))
+    requests = [
+        Request(id=n, token_ids=[*ids] * n, prompt_len=len(ids) * n, max_tokens=28, sampling=few)
+        for n in (1, 2)
+    ]
+    device, guesses = engine.executor.drafts, []
+
+    def record(spans, verify=device.verify):
+        guesses.append(engine.store.kernels.sampler.replaced.tolist())
+        guesses[-1] = [guesses[-1][first : first + count] for _, first, count, _ in spans]
+        return verify(spans)
+
+    device.verify = record
+    ahead, overlapped = rounds_of(engine, *requests)
+    guessed_ahead, guesses[:] = guesses[:], []
+    engine.speculator.drafter.can_go_ahead = lambda state: False
+    in_turns, none = rounds_of(engine, *requests)
+    assert overlapped and not none
+    assert [sum(own, []) for own in ahead] == [sum(own, []) for own in in_turns]  # noqa: RUF017
+    # The last rounds differ, since a round in flight may end the request.
+    assert guessed_ahead[:5] == guesses[:5]
+    assert len({len(token_ids) for own in ahead for token_ids in own[1:6]}) > 2
+
+
 def test_samples_follow_the_target_unless_verification_is_broken(device, tiny_model, monkeypatch):
     if device == "portable":
-        pytest.skip("verification is the same code on every backend, and this one is slow")
+        pytest.skip("it verifies as the CPU backend does, and is slow")
     target, unlike_draft = str(tiny_model("llama")), str(tiny_model("llama-biases-f32"))
     once_in_a_thousand = 16.3  # for three degrees of freedom
     assert distance_from_the_targets_distribution(device, target, unlike_draft) < once_in_a_thousand
+    if device == "cuda":  # Its verification is a kernel. The CPU's run shows that this can fail.
+        return
 
     def trust_every_draft(plan, drawn, verify=executor._verify):
-        first_picks, _ = verify(plan, drawn)
-        for entry, first in zip(plan.sampled, first_picks, strict=True):
+        for entry, first in zip(plan.sampled, executor._first_draws(plan), strict=True):
             drafts = plan.drafts.get(entry, [])
             drawn[first : first + len(drafts)] = drafts
         return verify(plan, drawn)

@@ -128,7 +128,6 @@ def _matmul(a, b, *, out, out_dtype=None):
 launch.Gpu.open, launch.Gpu.upload, launch.Launcher.__call__ = _open, _upload, _launch
 launch.Launcher._load = program.CudaProgram.warm_up = lambda *args: None
 program.capture_graph = lambda run, stream: Mock(replay=run)
-program._download = lambda tensor: tensor.clone().numpy
 choose._cuda_problem = lambda name: None
 torch.mm = _matmul
 torch.cuda.cudart = lambda: Mock(cudaHostRegister=lambda *args: 0)

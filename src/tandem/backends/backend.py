@@ -21,6 +21,7 @@ from tandem.scheduling.plan import Joined, PageRun, TokenRun
 Arrays = Mapping[str, np.ndarray]
 """A graph's inputs or outputs by name: float32 on the host, with a row for each token."""
 NONE: Arrays = MappingProxyType({})
+NGRAM_LENGTHS = (1, 2, 3, 5, 8, 16)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +79,10 @@ class Batch:
     computes those that were right again, so there is nothing to roll back.
     """
     images: ImageBatch | None = None
+    slack: np.ndarray | None = None
+    """As in `StepPlan`, with 0 for none. Only a backend with `DeviceDrafts` is given any."""
+    replays: bool = False
+    """If so, `drafts` include the slack."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,7 +121,8 @@ class Program(Protocol):
     def feed(self, source: Self, indices: np.ndarray) -> None:
         """Makes the next step's `PREVIOUS` of these rows of `HIDDEN`, which stay on the device.
 
-        `source` is the program of this backend that ran last, and may be this one.
+        `source` is the program of this backend that ran last, and may be this one. If it is
+        another, each index moves with its run.
         """
 
     def sample(
@@ -143,6 +149,25 @@ class Program(Protocol):
         """float32 [positions, vocab_size], at once. For checks."""
 
 
+class DeviceDrafts(Protocol):
+    """Drafts that need no host, so that one round can be launched while the last still runs.
+
+    A span is four int32: a row, a first position, a count, and a slack. With any slack, it moves on
+    by as many drafts as the row's last `verify` found right.
+    """
+
+    def verify(self, spans: np.ndarray) -> Callable[[], np.ndarray]:
+        """After `sample`: how many drafts were right, by row. These spans are of its positions'
+        numbers, not of a row's tokens."""
+
+    def look_up(self, spans: np.ndarray) -> None:
+        """Fills each with what followed the ending before it, when that last occurred. The ending
+        is the longest of `NGRAM_LENGTHS` that has occurred before."""
+
+    def copy(self, source: Self, spans: np.ndarray) -> None:
+        """Takes over these tokens from another model's rows, and what `verify` found there."""
+
+
 class Backend(PageStore, Protocol):
     """Built as `Backend(device, graphs, limits, options)`, which packs the weights.
 
@@ -153,6 +178,10 @@ class Backend(PageStore, Protocol):
     """2 where the device runs beside the host, 1 where calls return when the work is done."""
     page_bytes: int
     """In the pool, over all layers."""
+
+    @property
+    def drafts(self) -> DeviceDrafts | None:
+        """Where steps overlap."""
 
     def compile(self, pages: int) -> Sequence[Program]:
         """Reserves the pool, whose unwritten slots may hold anything. A program for each graph."""

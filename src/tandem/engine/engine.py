@@ -95,20 +95,25 @@ class Engine:
         """Launches a step and finishes one: the same one, or the one before if they overlap."""
         updates: list[Update] = []
         previous, self._in_flight = self._in_flight, None
-        if previous and self.speculator and self.speculator.wants_turn():
-            updates += self._finish(previous)
-            previous = None
+        speculator = self.speculator
+        # Masks are made on the host, for drafts and positions that it knows.
+        ahead = bool(speculator and speculator.goes_ahead and not self.masks)
+        if previous and speculator and not ahead:
+            if speculator.wants_turn() or previous.plan.drafts:
+                updates += self._finish(previous)
+                previous = None
             # A first token must not wait while the draft model reads its prompt.
             if any(update.admission for update in updates):
                 return updates
         launched = None
         plan = self.scheduler.plan()
-        if plan and self.speculator and not previous:
-            self.speculator.extend(self.scheduler, plan)
+        if plan and speculator and (ahead or not previous):
+            plan.blank = previous is not None
+            speculator.extend(self.scheduler, plan)
         if self.tier:
             self.tier.exchange()
-        if plan and plan.drafts and self.speculator:
-            self.speculator.drafter.complete(plan)
+        if plan and plan.drafts and speculator:
+            speculator.drafter.complete(plan)
         # A grammar's mask depends on the previous token, and is built while the device runs.
         if plan and not previous:
             self.masks.ask(plan)
@@ -132,7 +137,7 @@ class Engine:
             self.tier.save_ahead(sum(plan.counts) if plan else 0)
         if previous:
             updates += self._finish(previous)
-        if launched and (self.executor.steps_in_flight == 1 or launched.plan.drafts):
+        if launched and self.executor.steps_in_flight == 1:
             updates += self._finish(launched)
         else:
             self._in_flight = launched

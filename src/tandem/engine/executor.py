@@ -1,6 +1,7 @@
 """Runs step plans on one backend. Owns the KV memory, and knows requests only as rows."""
 
 import copy
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -22,6 +23,7 @@ class ModelStep:
     prompt_scores: list[list[Callable[[], list[TokenScore]]]]
     sampled: Callable[[], Sampled] | None = None
     reader: ScoreReader | None = None
+    accepted: Callable[[], np.ndarray] | None = None
 
 
 class ModelExecutor:
@@ -29,6 +31,7 @@ class ModelExecutor:
         self.steps_in_flight = backend.steps_in_flight
         self.pages = pages
         self.kv: PageStore = backend
+        self.drafts = backend.drafts
         self._backend = backend
         self._limits = limits
         self._programs = backend.compile(pages)
@@ -58,15 +61,17 @@ class ModelExecutor:
         if plan.joined or plan.pages or plan.tokens:
             self._backend.write_rows(plan.joined, plan.pages, plan.tokens)
         rows, starts, counts = np.array([plan.rows, plan.starts, plan.counts], np.int32)
-        drafts = None
-        if plan.drafts:
-            drafts = np.zeros_like(rows)
-            drafts[list(plan.drafts)] = list(map(len, plan.drafts.values()))
+        drafts = _by_entry(plan, {entry: len(ids) for entry, ids in plan.drafts.items()})
+        slack = _by_entry(plan, plan.slack)
+        padding = slack if plan.replays else None
+        unkept = drafts if padding is None else padding if drafts is None else padding + drafts
         images = self.images(plan) if self.images else None
-        self._forward(plan, Batch(rows, starts, counts, drafts, images))
+        self._forward(plan, Batch(rows, starts, counts, unkept, images, slack, plan.replays))
 
         last_indices = counts.cumsum(dtype=np.int32) - 1
         wanted = np.array([last_indices, rows, starts + counts - 1])
+        if padding is not None:
+            wanted[::2] -= padding
         if len(plan.sampled) < len(plan.ids):
             wanted = wanted.take(plan.sampled, axis=1)
         if drafts is not None:
@@ -77,6 +82,13 @@ class ModelExecutor:
         return ModelStep(plan, LogitPositions(*wanted), prompt_scores)
 
     def sample(self, step: ModelStep, masks: Mapping[int, np.ndarray]) -> None:
+        self._draw(step, masks)
+        if self.drafts and (plan := step.plan).drafts:
+            firsts = zip(plan.sampled, _first_draws(plan), strict=True)
+            spans = [(plan.rows[e], n, len(plan.drafts.get(e, ())), 0) for e, n in firsts]
+            step.accepted = self.drafts.verify(np.array(spans, np.int32))
+
+    def _draw(self, step: ModelStep, masks: Mapping[int, np.ndarray]) -> None:
         plan, asked = step.plan, dict[int, Asked]()
         if not plan.top_logprobs:
             step.sampled = self._program.sample(step.wanted, masks, None)
@@ -96,7 +108,13 @@ class ModelExecutor:
         result = StepResult(sampled.token_ids[:, None].tolist())
         firsts: Sequence[int] = range(len(plan.sampled))
         if plan.drafts:
-            firsts, result.token_ids = _verify(plan, sampled.token_ids.tolist())
+            firsts, drawn = _first_draws(plan), sampled.token_ids.tolist()
+            if step.accepted:
+                accepted = step.accepted()[plan.rows][plan.sampled].tolist()
+            else:
+                accepted = _verify(plan, drawn)
+            kept = zip(firsts, accepted, strict=True)
+            result.token_ids = [drawn[first : first + right + 1] for first, right in kept]
         if (scores := sampled.scores) and (reader := step.reader):
             for entry, first, ids in zip(plan.sampled, firsts, result.token_ids, strict=True):
                 if entry in plan.top_logprobs:
@@ -145,17 +163,28 @@ class ModelExecutor:
         return lambda: done
 
 
-def _verify(plan: StepPlan, drawn: list[int]) -> tuple[list[int], list[list[int]]]:
-    """Each entry's first logit position, and its draws up to the first that differs from its draft.
+def _by_entry(plan: StepPlan, values: dict[int, int]) -> np.ndarray | None:
+    if not values:
+        return None
+    found = np.zeros(len(plan.ids), np.int32)
+    found[list(values)] = list(values.values())
+    return found
 
-    Those were all drawn after the right tokens, so they are what plain decoding would have drawn.
+
+def _first_draws(plan: StepPlan) -> list[int]:
+    draws = (1 + len(plan.drafts.get(entry, ())) for entry in plan.sampled[:-1])
+    return list(itertools.accumulate(draws, initial=0))
+
+
+def _verify(plan: StepPlan, drawn: list[int]) -> list[int]:
+    """How many of each sampled entry's drafts equal its draws, up to the first that does not.
+
+    Those and the next were drawn after the right tokens, as plain decoding would have drawn them.
     """
-    firsts, kept, first = [], [], 0
-    for entry in plan.sampled:
+    accepted = []
+    for entry, first in zip(plan.sampled, _first_draws(plan), strict=True):
         drafts, right = plan.drafts.get(entry, ()), 0
         while right < len(drafts) and drafts[right] == drawn[first + right]:
             right += 1
-        firsts.append(first)
-        kept.append(drawn[first : first + right + 1])
-        first += len(drafts) + 1
-    return firsts, kept
+        accepted.append(right)
+    return accepted

@@ -75,7 +75,8 @@ class HeadDrafter(Drafter):
             runs = zip(last.starts, last.counts, before, strict=False)
             self._step, self._runs = last, dict(zip(last.ids, runs, strict=True))
         start, count, _ = self._runs.get(state.request.id, (0, 0, 0))
-        return Offer(MAX_DRAFT_TOKENS) if 0 <= len(state.tokens) - 2 - start < count else None
+        # Its length counts the token that the next step draws.
+        return Offer(MAX_DRAFT_TOKENS) if 0 <= state.length - 3 - start < count else None
 
     def step_seconds(self, tokens: int) -> float:
         return self._costs.seconds(tokens)
@@ -83,12 +84,15 @@ class HeadDrafter(Drafter):
     def propose(self, wanted: Sequence[tuple[RequestState, int]]) -> list[list[int]]:
         return [[0] * count for _, count in wanted]
 
+    def can_go_ahead(self, state: RequestState) -> bool:
+        return self._model.drafts is not None
+
     def complete(self, plan: StepPlan) -> None:
         """Each step finds the last one's tokens and states on the device, so none waits."""
         started, head, drafts, steps = time.perf_counter(), self._head, plan.drafts, []
         # The longest first, so that a step's entries are the first of the step before.
         entries = sorted(drafts, key=lambda entry: -len(drafts[entry]))
-        last = [plan.starts[e] + plan.counts[e] - len(drafts[e]) - 1 for e in entries]
+        last = [plan.first_draft(entry) - 1 for entry in entries]
         runs = (self._runs[plan.ids[entry]] for entry in entries)
         places = [
             at - 1 - start + before for at, (start, _, before) in zip(last, runs, strict=True)
@@ -101,12 +105,15 @@ class HeadDrafter(Drafter):
                 starts=[at + depth for at in last[: len(live)]],
                 counts=[1] * len(live),
                 sampled=list(range(len(live))),
+                slack={n: plan.slack[e] for n, e in enumerate(live) if e in plan.slack},
             )
             if not depth:
                 own.joined, own.pages = plan.joined, plan.pages
             head.feed(head if depth else self._model, np.array(own.sampled if depth else places))
             steps.append(step := head.launch(own))
             head.sample(step, {})
+        if plan.blank:
+            return
         for depth, step in enumerate(steps):
             for entry, [token] in zip(entries, head.collect(step).token_ids, strict=False):
                 drafts[entry][depth] = max(token, 0)  # Or NOT_FINITE.

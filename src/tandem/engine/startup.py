@@ -4,7 +4,7 @@ import logging
 import sys
 from collections.abc import Callable
 
-from tandem.backends.backend import Backend, Limits
+from tandem.backends.backend import Backend, DeviceDrafts, Limits
 from tandem.backends.choose import Device, choose_device
 from tandem.backends.encoder import open_encoder
 from tandem.backends.host_experts import HostExperts
@@ -115,7 +115,8 @@ def start_engine(
     )
     speculator = None
     if options.asks_for_drafts or headed:
-        drafter = remote_drafter(limits) if remote_drafter else drafter or NgramDrafter()
+        drafter = remote_drafter(limits) if remote_drafter else drafter
+        drafter = drafter or NgramDrafter(executor.drafts)
         read_bytes = residents.whole.costs(device.kind).read_bytes
         speculator = Speculator(drafter, limits.logit_rows, options.draft_tokens, read_bytes)
     parts = scheduler, executor, info, limits.sampled_vocab, speculator
@@ -156,7 +157,7 @@ def _load(
     )
     drafter: Drafter | None = HeadDrafter(executor) if headed else None
     if residents.draft:
-        drafter = _drafter(draft_backend, pages_here, draft, resident)
+        drafter = _drafter(draft_backend, pages_here, draft, resident, backend.drafts)
     return executor, drafter, backend.host if options.hosts_experts else None
 
 
@@ -207,8 +208,15 @@ def _start_pooling(device: Device, model: Model, plan: MemoryPlan, policy: Polic
     return PoolingEngine(scheduler, executor, info, limits.sampled_vocab)
 
 
-def _drafter(backend: Backend, pages: int, model: Model, resident: Resident) -> ModelDrafter:
+def _drafter(
+    backend: Backend,
+    pages: int,
+    model: Model,
+    resident: Resident,
+    target: DeviceDrafts | None = None,
+) -> ModelDrafter:
     executor = ModelExecutor(backend, resident.limits, pages)
     groups = executor.kv.layout.groups(executor.kv.kv_dtype)
     cache = Cache(executor.pages, groups, resident.options.enable_prefix_caching)
-    return ModelDrafter(executor, cache, resident.limits, model.config.vocab_size)
+    devices = (backend.drafts, target) if backend.drafts and target else None
+    return ModelDrafter(executor, cache, resident.limits, model.config.vocab_size, devices)

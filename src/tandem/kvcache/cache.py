@@ -220,12 +220,13 @@ class RequestCache:
             return block * PAGE_SIZE
         return end
 
-    def most_drafts(self, position: int) -> int:
-        """After a step that ends here. The next computes the right ones again, and would leave no
-        snapshot if that took it past the place for one."""
-        block = position // PAGE_SIZE + 1
-        due = self._state and self._snapshot_is_due(block)
-        return block * PAGE_SIZE - position - 1 if due else _ENDLESS
+    def most_drafts(self, position: int, slack: int = 0) -> int:
+        """After a step that ends here, or up to `slack` later. The next computes the right ones
+        again, and would leave no snapshot if that took it past the place for one."""
+        for block in range(position // PAGE_SIZE + 1, (position + slack) // PAGE_SIZE + 2):
+            if self._state and self._snapshot_is_due(block):
+                return block * PAGE_SIZE - position - slack - 1
+        return _ENDLESS
 
     def extend(self, start: int, end: int) -> int:
         """Readies a step from `start`, and says how far towards `end` there is room."""

@@ -68,12 +68,27 @@ class StepPlan:
     """The entries that reach their request's last token, and so draw the next."""
     drafts: dict[int, list[int]] = field(default_factory=dict)
     """For sampled entries that end in guessed tokens. They draw before and after each guess."""
+    blank: bool = False
+    """The drafts are only in the device's rows, and those above just count them."""
+    slack: dict[int, int] = field(default_factory=dict)
+    """For sampled entries whose drafts in the step before are still in flight: how many those are.
+
+    The entry is planned as if all were wrong. The device moves it on by those that were right.
+    """
+    replays: bool = False
+    """A recurrent state cannot move on, but must take those drafts in. So such an entry keeps its
+    start and counts its slack too, and only its draws move. What is left over is padding."""
     top_logprobs: dict[int, int] = field(default_factory=dict)
     """For the sampled entries that want scores: how many alternatives."""
     scorings: list[Scoring] = field(default_factory=list)
     joined: list[Joined] = field(default_factory=list)
     pages: list[PageRun] = field(default_factory=list)
     tokens: list[TokenRun] = field(default_factory=list)
+
+    def first_draft(self, entry: int) -> int:
+        """Its position, before the device has moved it."""
+        after = len(self.drafts[entry]) + self.replays * self.slack.get(entry, 0)
+        return self.starts[entry] + self.counts[entry] - after
 
 
 @dataclass(slots=True)

@@ -138,7 +138,8 @@ class Scheduler:
 
     def plan(self) -> StepPlan | None:
         """The next step, or None if nothing can run until an earlier one is committed."""
-        plan, before = StepPlan(), (self._totals.preemptions, self._turned_away)
+        plan = StepPlan(replays=self.replays_drafts)
+        before = self._totals.preemptions, self._turned_away
         self._running.sort(key=self._policy.rank)
         self._make_room()
         preemptions, self._short_of_room = self._totals.preemptions, False
@@ -163,21 +164,24 @@ class Scheduler:
         """The entries of streams that have more than one token still to draw."""
         for entry in plan.sampled:
             state = self._states[plan.ids[entry]]
-            if plan.counts[entry] <= 1 + state.replayed and state.length < state.final_length:
+            is_stream = plan.counts[entry] <= 1 + state.replayed + state.unverified
+            if is_stream and state.length < state.final_length:
                 yield entry, state
 
     def add_drafts(self, plan: StepPlan, entry: int, token_ids: list[int]) -> bool:
-        """Never preempts for them. A plan with drafts must be committed before the next is made."""
+        """Never preempts for them. Only a device that verifies them can take another plan before
+        this one is committed."""
         state, row = self._states[plan.ids[entry]], plan.rows[entry]
-        end = state.computed + len(token_ids)
+        end = state.computed + state.unverified + len(token_ids)
         if state.cache.grow(end) < end:
             return False
         plan.pages += (PageRun(row, *change) for change in state.cache.changes())
-        plan.tokens.append(TokenRun(row, state.computed, token_ids))
+        if not plan.blank:
+            plan.tokens.append(TokenRun(row, state.computed, token_ids))
+        state.unverified += len(token_ids)
         plan.drafts[entry] = token_ids
         plan.counts[entry] += len(token_ids)
         self._totals.computed_tokens += len(token_ids)
-        self._totals.draft_tokens += len(token_ids)
         return True
 
     def commit(self, plan: StepPlan, result: StepResult) -> list[Update]:
@@ -188,12 +192,16 @@ class Scheduler:
 
         updates = []
         for entry, token_ids in zip(plan.sampled, result.token_ids, strict=True):
-            state = self._states.get(plan.ids[entry])
-            if state is None or not token_ids:
+            if (state := self._states.get(plan.ids[entry])) is None:
+                continue
+            if drafts := plan.drafts.get(entry):
+                state.unverified -= len(drafts)
+            if not token_ids:
                 continue
             update = Update(state.request.id, token_ids, None, result.scores.get(entry))
-            if entry in plan.drafts:
-                accepted = state.accept_drafts(update, len(plan.drafts[entry]), self.replays_drafts)
+            if drafts:
+                accepted = state.accept_drafts(update, len(drafts), self.replays_drafts)
+                self._totals.draft_tokens += len(drafts)
                 self._totals.accepted_draft_tokens += accepted
             update = state.take_in(update)
             if update.finish_reason:
@@ -213,7 +221,9 @@ class Scheduler:
                 continue
             if state.computed >= state.cache.ready and not self._grow(state):
                 continue
-            if (left := state.length - state.computed) > 1 + state.replayed:
+            if state.unverified:
+                budget -= self._give_with_slack(plan, state, budget)
+            elif (left := state.length - state.computed) > 1 + state.replayed:
                 behind.append(state)
             elif left > 1 and budget:
                 budget -= self._give_chunk(plan, state, budget)
@@ -221,6 +231,16 @@ class Scheduler:
                 self._give(plan, state, 1)
                 budget -= 1
         return behind
+
+    def _give_with_slack(self, plan: StepPlan, state: RequestState, budget: int) -> int:
+        """It sits the step out if its drafts in flight may end it, or would leave it no room."""
+        slack, entry = state.unverified, len(plan.ids)
+        count, end = 1 + slack * plan.replays, state.computed + 1 + slack
+        if count > budget or end >= state.final_length or state.cache.grow(end) < end:
+            return 0
+        self._give(plan, state, 1)
+        plan.slack[entry], plan.counts[entry] = slack, count
+        return count
 
     def _plan_chunks(self, plan: StepPlan, behind: list[RequestState], admitting: bool) -> None:
         """Spends the rest of the budget on running and waiting requests, in order of rank.

@@ -34,6 +34,7 @@ class RequestState:
         "row",
         "scored",
         "tokens",
+        "unverified",
     )
 
     def __init__(
@@ -61,6 +62,8 @@ class RequestState:
         """Positions that `cache` has taken in."""
         self.replayed = 0
         """Drafts that were last found right, which a recurrent state has still to take in."""
+        self.unverified = 0
+        """Drafts in flight. The other counts take them all for wrong."""
         self.joined = False
         """Whether the executor knows whose the row is."""
         self.held = False
@@ -104,10 +107,10 @@ class RequestState:
         update.token_ids = update.token_ids[: accepted + 1]
         update.scores = update.scores and update.scores[: accepted + 1]
         update.drafted = drafted
-        if replays:
-            self.replayed = accepted
-        else:
-            self.computed += accepted
+        if self.row is not None:
+            in_next_step = self.length > len(self.tokens) + 1
+            self.replayed = accepted if replays and not in_next_step else 0
+            self.computed += accepted - self.replayed
         self.length += accepted
         return accepted
 

@@ -1,7 +1,7 @@
 """Picks the draft lengths with the most tokens a second, from measured acceptance and costs."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -92,9 +92,17 @@ class DraftController:
             self._declined, self._rest = (kinds, tokens), _REST_STEPS
         return lengths
 
-    def record_step(self, tokens: int, seconds: float, held_up: bool) -> None:
-        """A step is held up if it has drafts, or could have overlapped the last one and did not."""
+    def record_step(
+        self, tokens: int, seconds: float, held_up: bool, drafted: Sequence[int] = ()
+    ) -> None:
+        """A step is held up if it has drafts, or could have overlapped the last one and did not.
+
+        `drafted` are their lengths, if its seconds include the drafter's.
+        """
         self._rest -= 1
+        if steps := max(drafted, default=0):
+            drafting = steps * self._draft_seconds(round(sum(drafted) / steps))
+            seconds = max(seconds - drafting, min(seconds, self._target.seconds(1)))
         if held_up or self._rest < 0 or self._rest == _REST_STEPS - 1:
             self._target.record(tokens, seconds, held_up)
         if self.paying:

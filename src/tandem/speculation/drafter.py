@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from tandem.scheduling.plan import StepPlan
 from tandem.scheduling.state import RequestState
 
@@ -30,8 +32,21 @@ class Drafter(Protocol):
     def propose(self, wanted: Sequence[tuple[RequestState, int]]) -> list[list[int]]:
         """Up to so many tokens for each request. Ends every round of offers, even if empty."""
 
+    def can_go_ahead(self, state: RequestState) -> bool:
+        """Whether it could draft on the device, after tokens that are still in flight."""
+        return False
+
     def complete(self, plan: StepPlan) -> None:
-        """One that computes in the step's own pages proposes blanks, and fills them in here."""
+        """Fills in a blank plan's drafts, or the blanks that it has proposed itself."""
         return
 
     def forget(self, request_id: int) -> None: ...
+
+
+def draft_spans(plan: StepPlan) -> np.ndarray:
+    """Where a plan's drafts go, for `DeviceDrafts`."""
+    spans = [
+        (plan.rows[entry], plan.first_draft(entry), len(drafts), plan.slack.get(entry, 0))
+        for entry, drafts in plan.drafts.items()
+    ]
+    return np.array(spans, np.int32)

@@ -9,12 +9,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tandem.backends.backend import Limits
+import numpy as np
+
+from tandem.backends.backend import DeviceDrafts, Limits
 from tandem.kvcache.cache import Cache, Needs, RequestCache
 from tandem.messages import MAX_DRAFT_TOKENS, PAGE_SIZE
 from tandem.scheduling.plan import Executor, Joined, PageRun, StepPlan, TokenRun
 from tandem.scheduling.state import RequestState
-from tandem.speculation.drafter import Drafter, Offer
+from tandem.speculation.drafter import Drafter, Offer, draft_spans
 from tandem.timing.estimator import CostEstimator
 
 
@@ -37,8 +39,16 @@ class _Seat:
 
 
 class ModelDrafter(Drafter):
-    def __init__(self, executor: Executor[Any], cache: Cache, limits: Limits, vocab: int) -> None:
-        self.cache = cache
+    def __init__(
+        self,
+        executor: Executor[Any],
+        cache: Cache,
+        limits: Limits,
+        vocab: int,
+        devices: tuple[DeviceDrafts, DeviceDrafts] | None = None,
+    ) -> None:
+        """`devices` are its own and the target's, where one can copy from the other."""
+        self.cache, self._devices = cache, devices
         self._recurrent = bool(cache.groups.state_pages)
         self.computed_tokens = 0
         self._executor, self._limits, self._vocab = executor, limits, vocab
@@ -52,7 +62,8 @@ class ModelDrafter(Drafter):
         return seat.computed if (seat := self._seats.get(request_id)) else 0
 
     def offer(self, state: RequestState) -> Offer | None:
-        most = min(MAX_DRAFT_TOKENS, self._limits.context - len(state.tokens))
+        unseen = state.unverified and state.unverified + 1
+        most = min(MAX_DRAFT_TOKENS, self._limits.context - len(state.tokens) - unseen)
         if most < 1 or state.request.id in self._unreadable:
             return None
         return Offer(most, lag=max(len(state.tokens) - self.computed(state.request.id), 1))
@@ -72,6 +83,30 @@ class ModelDrafter(Drafter):
         if counts:
             self._draft(counts)
         return [seat.guesses[:] if seat else [] for seat in seats]
+
+    def can_go_ahead(self, state: RequestState) -> bool:
+        """Straight after a round, when it lacks at most the last draft and the token after it."""
+        has_drafted = state.unverified and state.request.id in self._seats
+        return bool(self._devices and has_drafted and not self._recurrent)
+
+    def complete(self, plan: StepPlan) -> None:
+        if not (self._devices and plan.blank):
+            return
+        (own, target), spans = self._devices, draft_spans(plan)
+        counts, slack, with_room = [], {}, []
+        for entry, (row, first, count, unverified) in zip(plan.drafts, spans.tolist(), strict=True):
+            seat, end = self._seats[plan.ids[entry]], first + unverified + count - 1
+            seat.verified, seat.computed, seat.guesses = first - 1, first - 2, []
+            with_room.append(self._extend(seat, end, end) > 0)
+            if with_room[-1]:
+                counts.append((seat, count))
+                slack[row] = unverified
+        if not counts:  # The target then verifies whatever its rows hold.
+            return
+        rows, firsts, _, unseen = spans[with_room].T
+        own.copy(target, np.stack([rows, firsts - 1, unseen + 1, np.zeros_like(rows)], 1))
+        self._launch_round(counts, slack)
+        target.copy(own, spans[with_room])
 
     def read(self, state: RequestState, most: int) -> bool:
         """Works off part of a request's lag, and drafts nothing. False if it has no room."""
@@ -133,16 +168,8 @@ class ModelDrafter(Drafter):
         return True
 
     def _draft(self, counts: list[tuple[_Seat, int]]) -> None:
-        """Each step finds the last one's tokens in the rows, so none waits for the host."""
-        started, steps = time.perf_counter(), []
-        for depth in range(max(count for _, count in counts)):
-            plan = StepPlan()
-            for seat, count in counts:
-                if depth < count:
-                    end = seat.verified + depth
-                    plan.sampled.append(len(plan.ids))
-                    self._give(plan, seat, end - 1 if depth else seat.computed, end, depth)
-            steps.append((plan, self._launch(plan)))
+        started = time.perf_counter()
+        steps = self._launch_round(counts, {})
         for plan, step in steps:
             tokens = self._executor.collect(step).token_ids
             for request_id, token_ids in zip(plan.ids, tokens, strict=True):
@@ -151,6 +178,24 @@ class ModelDrafter(Drafter):
         self._costs.record(mean_tokens, (time.perf_counter() - started) / len(steps))
         for seat, _ in counts:
             self._advance(seat, seat.verified + (len(seat.guesses) - 1) * (not self._recurrent))
+
+    def _launch_round(
+        self, counts: list[tuple[_Seat, int]], slack: dict[int, int]
+    ) -> list[tuple[StepPlan, Any]]:
+        """Each step finds the last one's tokens in the rows, so none waits for the host. A row with
+        `slack` holds a token more than its seat has seen."""
+        steps = []
+        for depth in range(max(count for _, count in counts)):
+            plan = StepPlan()
+            for seat, count in counts:
+                if depth < count:
+                    end = seat.verified + bool(slack) + depth
+                    if slack:
+                        plan.slack[len(plan.ids)] = slack[seat.row]
+                    plan.sampled.append(len(plan.ids))
+                    self._give(plan, seat, end - 1 if depth else seat.computed, end, depth)
+            steps.append((plan, self._launch(plan)))
+        return steps
 
     def _seat(self, state: RequestState) -> _Seat | None:
         request, row = state.request, state.row

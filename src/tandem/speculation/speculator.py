@@ -1,16 +1,24 @@
-"""Adds drafts to planned steps, and learns from how they fare."""
+"""Adds drafts to planned steps, and learns from how they fare.
+
+In a turn, the host waits for every earlier token and then drafts. While drafts pay, a drafter that
+needs no host goes ahead instead: its rounds are planned blank, beside the step in flight.
+"""
 
 import time
+from collections import defaultdict, deque
 
 from tandem.scheduling.plan import StepPlan, StepResult
 from tandem.scheduling.scheduler import Scheduler
+from tandem.scheduling.state import RequestState
 from tandem.speculation.controller import DraftController
-from tandem.speculation.drafter import Drafter
+from tandem.speculation.drafter import Drafter, Offer
 from tandem.timing.estimator import ReadBytes, dense
 
 LOGIT_ROWS = 128
 """Each draft token that a step verifies needs logits of its own."""
 _LONGEST_REST = 64
+_LONGEST_RUN_AHEAD = 64
+"""In rounds. Only a turn can time the drafter by itself."""
 
 
 class Speculator:
@@ -25,16 +33,21 @@ class Speculator:
         self._logit_rows = logit_rows
         self.fixed_length = fixed_length
         self._controller = DraftController(drafter.step_seconds, read_bytes)
-        self._kinds: dict[int, int] = {}
-        """Of the offers whose drafts are being verified, by request id."""
+        self._kinds: dict[int, deque[int]] = defaultdict(deque)
+        """Of the offers whose drafts are in flight, by request id."""
         self._rest = self._last_rest = 0
+        self._ahead = self._last_ahead = 0
         self._overlaps = False
         self._observed_at = 0.0
         self._turn_seconds: float | None = None
-        """Of the step in flight, if it was a turn: how long the device waited for it."""
+        """Of the oldest step in flight, if it was a turn: how long the device waited for it."""
+
+    @property
+    def goes_ahead(self) -> bool:
+        return self._ahead > 0
 
     def wants_turn(self) -> bool:
-        """Drafting needs every earlier token on the host, which stops steps from overlapping.
+        """A turn stops steps from overlapping.
 
         So the more turns go by in which drafts would not pay, the rarer they get.
         """
@@ -47,50 +60,68 @@ class Speculator:
         return self.drafter.steady and self._controller.resting and not self.fixed_length
 
     def extend(self, scheduler: Scheduler, plan: StepPlan) -> None:
-        """No other step may be in flight."""
+        """Unless the plan is blank, no other step may be in flight."""
+        rounds_ahead, self._ahead = self._ahead, 0
         if self._idles:
             return
         room = min(scheduler.spare_tokens(plan), self._logit_rows - len(plan.sampled))
         draftable = list(scheduler.draftable(plan))
-        states, offers = {}, {}
-        for entry, state in draftable if room > 0 else ():
-            most = min(state.final_length - state.length, state.cache.most_drafts(state.computed))
-            if (offer := self.drafter.offer(state)) and most:
-                states[state.request.id] = entry, state
-                offers[state.request.id] = offer._replace(most=min(most, offer.most))
-
-        lengths = {}
+        states = {state.request.id: (entry, state) for entry, state in draftable if room > 0}
+        offers = {i: offer for i, (_, state) in states.items() if (offer := self._offer(state))}
         if self.fixed_length:
-            for request_id, offer in list(offers.items())[:room]:
-                lengths[request_id] = min(self.fixed_length, offer.most, room // len(offers) or 1)
+            most = min(self.fixed_length, room // max(len(offers), 1) or 1)
+            lengths = {i: min(most, offer.most) for i, offer in list(offers.items())[:room]}
         else:
             # Tokens that are computed again were charged to the round that drafted them.
             tokens = sum(plan.counts) - sum(plan.counts[entry] - 1 for entry, _ in draftable)
-            replays = scheduler.replays_drafts
-            lengths = self._controller.lengths(offers, tokens, len(plan.sampled), room, replays)
-        waited = time.monotonic() - self._observed_at if draftable else 0.0
-        proposals = self.drafter.propose([(states[i][1], count) for i, count in lengths.items()])
-        for request_id, token_ids in zip(lengths, proposals, strict=True):
-            entry, state = states[request_id]
-            if token_ids and scheduler.add_drafts(plan, entry, token_ids):
-                self._kinds[request_id] = offers[request_id].kind
+            lengths = self._controller.lengths(
+                offers, tokens, len(plan.sampled), room, plan.replays
+            )
 
-        self._turn_seconds = waited
-        if self.fixed_length or self._controller.paying:
-            self._rest = self._last_rest = 0
-        elif draftable:
-            self._rest = self._last_rest = min(2 * self._last_rest + 1, _LONGEST_REST)
+        if plan.blank:
+            ready = (i for i in lengths if self._can_go_ahead(states[i][1]))
+            proposals = {i: [0] * lengths[i] for i in ready}
+        else:
+            self._turn_seconds = time.monotonic() - self._observed_at if draftable else 0.0
+            wanted = [(states[i][1], count) for i, count in lengths.items()]
+            proposals = dict(zip(lengths, self.drafter.propose(wanted), strict=True))
+        for request_id, token_ids in proposals.items():
+            if token_ids and scheduler.add_drafts(plan, states[request_id][0], token_ids):
+                self._kinds[request_id].append(offers[request_id].kind)
+
+        if not (self.fixed_length or self._controller.paying):
+            if draftable:
+                self._rest = self._last_rest = min(2 * self._last_rest + 1, _LONGEST_REST)
+            return
+        self._rest = self._last_rest = 0
+        # Whoever cannot go ahead gets a turn.
+        if plan.drafts and all(self.drafter.can_go_ahead(states[i][1]) for i in lengths):
+            if not plan.blank:
+                self._last_ahead = min(2 * self._last_ahead + 1, _LONGEST_RUN_AHEAD)
+            self._ahead = rounds_ahead - 1 if plan.blank else self._last_ahead
 
     def observe(self, plan: StepPlan, result: StepResult, seconds: float) -> None:
         held_up = bool(plan.drafts) or (self._overlaps and self._turn_seconds is not None)
-        self._controller.record_step(sum(plan.counts), seconds + (self._turn_seconds or 0), held_up)
+        drafted = list(map(len, plan.drafts.values())) if plan.blank else []
+        seconds += self._turn_seconds or 0
+        self._controller.record_step(sum(plan.counts), seconds, held_up, drafted)
         self._turn_seconds, self._observed_at = None, time.monotonic()
         for entry, token_ids in zip(plan.sampled, result.token_ids, strict=True):
-            if (kind := self._kinds.pop(plan.ids[entry], None)) is not None:
-                accepted, drafted = len(token_ids) - 1, len(plan.drafts[entry])
-                self._controller.record_round(plan.ids[entry], kind, accepted, drafted)
+            if entry in plan.drafts and (kinds := self._kinds.get(plan.ids[entry])):
+                accepted, count = len(token_ids) - 1, len(plan.drafts[entry])
+                self._controller.record_round(plan.ids[entry], kinds.popleft(), accepted, count)
 
     def forget(self, request_id: int) -> None:
         self._kinds.pop(request_id, None)
         self._controller.forget(request_id)
         self.drafter.forget(request_id)
+
+    def _offer(self, state: RequestState) -> Offer | None:
+        left = state.final_length - state.length - state.unverified
+        most = min(left, state.cache.most_drafts(state.computed, state.unverified))
+        offer = self.drafter.offer(state)
+        return offer._replace(most=min(most, offer.most)) if offer and most > 0 else None
+
+    def _can_go_ahead(self, state: RequestState) -> bool:
+        """It must be in the step before, or its row may not be on the device yet."""
+        return state.length > len(state.tokens) + 1 and self.drafter.can_go_ahead(state)

@@ -90,7 +90,7 @@ def interrupt(*args):
     ("architecture", "options"),
     [
         (80, {"quantization": "fp8", "kv_cache_dtype": "fp8"}),
-        (89, {"deterministic": True}),
+        (89, {"deterministic": True, "draft_model": "ngram"}),
         pytest.param(90, {}, marks=pytest.mark.skipif(not _GLUON_IS_KNOWN, reason="needs 3.6")),
     ],
 )
@@ -108,6 +108,7 @@ def test_every_kernel_compiles_and_fits(tiny_model, monkeypatch, architecture, o
     Driver(folder, "cuda", enforce_eager=True, **sizes, **options)
     names = {kernel.name for kernel in compiled}
     assert {"matmul_kernel", "attention_kernel", "draw_kernel", "page_kernel"} <= names
+    assert ("look_up_kernel" in names) == ("draft_model" in options)
     assert ("prompt_attention_kernel" in names) == hopper
     for kernel in compiled:
         assert f".target sm_{architecture}" in kernel.asm["ptx"]
@@ -149,11 +150,16 @@ def test_an_encoders_kernels_fit_without_hoppers_memory(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_hybrid_is_right_in_tritons_interpreter():
+@pytest.mark.parametrize(
+    "test",
+    [
+        "tests/backends/test_nodes.py::test_against_the_portable_backend[a_recurrent_hybrid-cuda]",
+        "tests/speculation/test_lossless.py::test_a_gpu_drafts_the_same_ahead_as_in_turns[ngram]",
+    ],
+    ids=["hybrid", "drafts"],
+)
+def test_in_tritons_interpreter(test):
     """In a process of its own, since Triton chooses once whether to interpret."""
-    test = (
-        "tests/backends/test_nodes.py::test_against_the_portable_backend[a_recurrent_hybrid-cuda]"
-    )
     command = [sys.executable, "-m", "pytest", "-p", "tests.support.interpreter", test]
     done = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True)
     assert "1 passed" in done.stdout, done.stdout + done.stderr

@@ -25,6 +25,7 @@ from tandem.scheduling.plan import Joined, PageRun, TokenRun
 
 class CpuBackend:
     steps_in_flight = 1
+    drafts = None
     kv_dtype = KV_DTYPE
 
     def __init__(

@@ -82,9 +82,10 @@ class _Kind:
         return {self.wide_items: wide, self.narrow_items: narrow, self.merge_items: merges}
 
     def _is_long(self, runs: np.ndarray) -> np.ndarray:
-        """A few short runs, such as drafts, are too few blocks unless they go token by token."""
+        """A few short runs, such as drafts, are too few blocks unless they go token by token. And
+        only that kernel can take tiles past the end, as runs with slack have."""
         few = len(runs) * self.kv_heads < self.processors
-        return runs[:, 1] > (1 + MAX_DRAFT_TOKENS if few else 1)
+        return (runs[:, 1] > (1 + MAX_DRAFT_TOKENS if few else 1)) & (runs[:, 5] == 0)
 
     def _items(self, runs: np.ndarray, blocking: Blocking) -> np.ndarray:
         return self._with_tiles(pieces(runs, self.tokens_in(blocking)), blocking.tile)
@@ -93,7 +94,7 @@ class _Kind:
         """The longest first: blocks start in order, so the short ones fill in behind the long."""
         if self.window:
             items[:, 4] = np.maximum(items[:, 3] - self.window + 1, 0) // tile
-        items[:, 5], items[:, 6] = (items[:, 3] + items[:, 1] - 1) // tile + 1, -1
+        items[:, 5], items[:, 6] = (items[:, 3] + items[:, 1] + items[:, 5] - 1) // tile + 1, -1
         return items[np.argsort(-_tiles(items))]
 
     def _span(self, wide: np.ndarray) -> int:
@@ -176,8 +177,13 @@ class Attention:
         floats = max((spec.heads * (padded_dims(spec.head_dim) + 8) for spec in specs), default=0)
         self._partials = torch.empty(_SLOTS * floats, device=gpu.device)
 
-    def describe(self, runs: np.ndarray) -> tuple[dict[int, np.ndarray], Mix]:
-        """Its lists, and the mix that they need."""
+    def describe(
+        self, runs: np.ndarray, slack: np.ndarray | None = None
+    ) -> tuple[dict[int, np.ndarray], Mix]:
+        """Its lists, and the mix that they need. A run may yet move on by its slack."""
+        if slack is not None:
+            runs = runs.copy()
+            runs[:, 5] = slack
         split = (
             int(runs[-1, 0] + runs[-1, 1]) in self.split_steps
             and runs[runs[:, 1] > 1, 3].max(initial=0) >= LEAST_SPLIT_CONTEXT

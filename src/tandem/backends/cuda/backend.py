@@ -13,6 +13,7 @@ from tandem.backends.backend import Limits
 from tandem.backends.capabilities import CUDA
 from tandem.backends.cuda.adapters import Adapters
 from tandem.backends.cuda.attention import Attention
+from tandem.backends.cuda.drafts import Drafts
 from tandem.backends.cuda.experts import Experts
 from tandem.backends.cuda.hosted import Hosted
 from tandem.backends.cuda.images import Images
@@ -57,12 +58,14 @@ class CudaBackend:
         self.layout, self.kv_dtype = PageLayout.of(*graphs), CUDA.kv_dtype(options)
         self.page_bytes = self.layout.page_bytes(self.kv_dtype)
         self._eager = options.enforce_eager
+        self._is_drafted = options.asks_for_drafts or len(graphs) > 1
         self._copier: PageCopier | None = None
         with explain_no_memory("the experts' slots", "lower --gpu-experts"):
             self.host, hosted = host, Hosted(self.launch, host) if host else None
         with explain_no_memory("a step's buffers", _SMALLER_STEPS):
             pool = Pool(self.layout, self.kv_dtype, gpu.device)
             self.kernels = _open_kernels(self.launch, pool, graphs, limits, options, hosted)
+        self.drafts = self.kernels.drafts
         with explain_no_memory("the weights", "try --quantization fp8, or a smaller model"):
             self._programs = [
                 CudaProgram(self.kernels, Lowered(self.kernels, graph), limits) for graph in graphs
@@ -90,6 +93,8 @@ class CudaBackend:
             self.kernels.rows.write([], [PageRun(0, 0, [0])])
             if self._copier:
                 self._copier.compile()
+            if self._is_drafted:
+                self.drafts.compile()
             for program in self._programs:
                 program.compile()
 
@@ -137,6 +142,7 @@ def _open_kernels(
     norms = max(sum(isinstance(node, nodes.Norm) for node in graph.nodes) for graph in graphs)
     matmuls = Matmuls(launch, scratch, options.deterministic)
     places = Places(pool.layout, rows, limits)
+    sampler = Sampler(launch, vocab_size(graphs), limits, rows, step.tokens)
     return Kernels(
         launch,
         step,
@@ -149,7 +155,8 @@ def _open_kernels(
         matmuls,
         cache(partial(Experts, launch, matmuls, max(limits.step_tokens, limits.logit_rows))),
         hosted,
-        Sampler(launch, vocab_size(graphs), limits, rows, step.tokens),
+        sampler,
+        Drafts(launch, step, rows, sampler),
         PackedWeights(device, options.quantization),
         Adapters(launch, options.deterministic),
         Buffers(limits.step_tokens, norms, device),

@@ -12,10 +12,9 @@ import triton
 import triton.language as tl
 
 from tandem.backends.cuda.kernels import encoder as kernels
-from tandem.backends.cuda.launch import Gpu, Launcher
+from tandem.backends.cuda.launch import Gpu, Launcher, download
 from tandem.backends.cuda.matmuls import Epilogue, Matmuls, gating
 from tandem.backends.cuda.memory import explain_no_memory
-from tandem.backends.cuda.program import download
 from tandem.backends.cuda.rowwise import ROWWISE, rowwise
 from tandem.backends.cuda.tiles import ROW_CLASSES
 from tandem.backends.cuda.weights import Matrix, PackedWeights

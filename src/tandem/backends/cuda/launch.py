@@ -3,7 +3,7 @@
 import gc
 import sys
 import threading
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -158,3 +158,15 @@ def capture_graph(run: Any, stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
         finally:
             graph.capture_end()
     return graph
+
+
+def download(tensor: torch.Tensor) -> Callable[[], np.ndarray]:
+    """Starts a copy to pinned memory, and returns the function that waits for it."""
+    copy, done = tensor.to("cpu", non_blocking=True, copy=True), torch.cuda.Event()
+    done.record()
+
+    def wait() -> np.ndarray:
+        done.synchronize()
+        return copy.numpy()
+
+    return wait

@@ -13,6 +13,7 @@ import triton.language as tl
 from tandem.backends.cuda import rowwise
 from tandem.backends.cuda.adapters import Adapters, Part
 from tandem.backends.cuda.attention import Attention, Mix
+from tandem.backends.cuda.drafts import Drafts
 from tandem.backends.cuda.experts import Experts, Mixture, Sizes
 from tandem.backends.cuda.hosted import Hosted
 from tandem.backends.cuda.images import Images
@@ -70,6 +71,7 @@ class Kernels:
     experts: Callable[[Sizes], Experts]
     hosted: Hosted | None
     sampler: Sampler
+    drafts: Drafts
     weights: PackedWeights
     adapters: Adapters
     body: Buffers

@@ -15,7 +15,7 @@ import torch
 
 from tandem.backends.backend import NONE, Arrays, Batch, Limits, LogitPositions, Sampled, Scores
 from tandem.backends.cuda.attention import Mix
-from tandem.backends.cuda.launch import capture_graph
+from tandem.backends.cuda.launch import capture_graph, download
 from tandem.backends.cuda.lowering import Kernels, Lowered
 from tandem.backends.cuda.sampler import read_scores
 from tandem.backends.cuda.step import runs_of
@@ -37,7 +37,10 @@ class CudaProgram:
         self._sampler, self._lowered, self._limits = kernels.sampler, lowered, limits
         self._pool, graph = kernels.pool, lowered.graph
         sizes = _GRAPH_SIZES if lowered.tail and graph.inputs.keys() <= {ADAPTERS} else _PIECE_SIZES
-        self._hosted = kernels.hosted
+        self._hosted, self._drafts = kernels.hosted, kernels.drafts
+        self._fed: tuple[CudaProgram, np.ndarray] | None = None
+        self._replayed: Batch | None = None
+        """The last batch, if its draws must be moved."""
         most = self._hosted.most_rows if self._hosted else sys.maxsize
         self._token_counts = _sizes_up_to(sizes, min(limits.step_tokens, sizes[-1], most))
         self._position_counts = (
@@ -95,17 +98,16 @@ class CudaProgram:
             self._head_and_draw(self._limits.logit_rows)
 
     def feed(self, source: "CudaProgram", indices: np.ndarray) -> None:
-        ours, theirs = self._lowered, source._lowered
-        torch.cuda.set_device(self._launch.gpu.device)
-        hidden = theirs.buffers[theirs.graph.outputs[HIDDEN]]
-        rows = hidden.index_select(0, self._launch.gpu.upload(indices))
-        ours.buffers[ours.graph.inputs[PREVIOUS]][: len(rows)].copy_(rows)
+        self._fed = source, indices
 
     def forward(self, batch: Batch, inputs: Arrays = NONE, outputs: Arrays = NONE) -> None:
         device, graph, buffers = self._launch.gpu.device, self._lowered.graph, self._lowered.buffers
         torch.cuda.set_device(device)
         if self._hosted:
             self._hosted.before_step()
+        if self._fed:
+            self._gather_previous(*self._fed, batch)
+            self._fed = None
         tokens, mix = self._begin_step(batch)
         for name, values in inputs.items():
             if name == ADAPTERS:  # From a copy, so that nothing waits for the step.
@@ -141,6 +143,8 @@ class CudaProgram:
         if count:
             size = padded(self._position_counts, count)
             self._sampler.begin(positions, size, masks)
+            if self._replayed:
+                self._drafts.move(*self._sampler.to_move(count), positions.rows, self._replayed)
             with torch.cuda.nvtx.range(f"sample: {count} positions"):
                 if graph := self._sample_graphs.get(size):
                     graph.replay()
@@ -185,9 +189,21 @@ class CudaProgram:
     def _begin_step(self, batch: Batch) -> tuple[int, Mix]:
         """Sends the step's description to the device. Returns its token count and its mix."""
         runs = runs_of(batch)
-        lists, mix = self._attention.describe(runs)
+        lists, mix = self._attention.describe(runs, None if batch.replays else batch.slack)
         recurrent, least = self._recurrence.describe(runs, batch.drafts)
-        return self._step.send(runs, lists | recurrent), max(mix, least)
+        tokens = self._step.send(runs, lists | recurrent)
+        self._replayed = batch if batch.replays and batch.slack is not None else None
+        if batch.slack is not None:
+            self._drafts.move_step(batch, recurrent if batch.replays else lists)
+        return tokens, max(mix, least)
+
+    def _gather_previous(self, source: "CudaProgram", indices: np.ndarray, batch: Batch) -> None:
+        ours, theirs = self._lowered, source._lowered
+        places = self._launch.gpu.upload(indices.astype(np.int32))
+        if source is not self and batch.slack is not None:
+            self._drafts.move(places, np.arange(len(indices)), batch.rows, batch)
+        rows = theirs.buffers[theirs.graph.outputs[HIDDEN]].index_select(0, places)
+        ours.buffers[ours.graph.inputs[PREVIOUS]][: len(rows)].copy_(rows)
 
     def _head_only(self, positions: LogitPositions) -> int:
         count = len(positions.indices)
@@ -207,15 +223,3 @@ def _sizes_up_to(sizes: Sequence[int], most: int) -> list[int]:
 def padded(sizes: list[int], count: int) -> int:
     index = bisect_left(sizes, count)
     return sizes[index] if index < len(sizes) else count
-
-
-def download(tensor: torch.Tensor) -> Callable[[], np.ndarray]:
-    """Starts a copy to pinned memory, and returns the function that waits for it."""
-    copy, done = tensor.to("cpu", non_blocking=True, copy=True), torch.cuda.Event()
-    done.record()
-
-    def wait() -> np.ndarray:
-        done.synchronize()
-        return copy.numpy()
-
-    return wait

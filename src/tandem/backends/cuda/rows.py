@@ -22,7 +22,7 @@ _OWN_COPY = 4096
 class Rows:
     def __init__(self, launch: Launcher, limits: Limits, table_lengths: Sequence[int]) -> None:
         self._launch = launch
-        self._vocab = limits.sampled_vocab
+        self.vocab = limits.sampled_vocab
         lengths = map(_round_up, table_lengths)
         *self.tables_at, self.tokens_at = itertools.accumulate([layout.ROW_PAGES.value, *lengths])
         self.stride = self.tokens_at + _round_up(limits.context + 1)
@@ -69,7 +69,7 @@ class Rows:
         # Within these bounds a temperature's inverse is a normal float32.
         temperature = sampling.temperature and min(max(sampling.temperature, 1e-30), 1e30)
         floats = np.array([temperature, sampling.top_p, sampling.min_p, *penalties], np.float32)
-        top_k = sampling.top_k if 0 < sampling.top_k < self._vocab else 0
+        top_k = sampling.top_k if 0 < sampling.top_k < self.vocab else 0
         biases = sampling.logit_bias
         integers = [
             top_k,

@@ -30,7 +30,7 @@ class Sampler:
         self.logits, self._adjusted, self._scratch = (
             for_each(self._stride, dtype=torch.float32) for _ in range(3)
         )
-        self.token_ids = for_each()
+        self.token_ids, self.replaced = for_each(), for_each()
         self._masks = for_each(self._stride // 32)
         self._cutoffs = for_each(dtype=torch.float32)
         self._processed = for_each()
@@ -54,6 +54,11 @@ class Sampler:
         if words.tobytes() != self._last_positions:
             self._last_positions = words.tobytes()
             self._launch.gpu.upload(words, self.positions)
+
+    def to_move(self, count: int) -> tuple[torch.Tensor, np.ndarray]:
+        """After `begin`: its words, and where the first so many indices are among them."""
+        self._last_positions = b""
+        return self.positions.view(-1), np.arange(count) * layout.POSITION_FIELDS.value
 
     def draw(self, count: int) -> None:
         launch, batch, tokens_at, vocab = (
@@ -94,6 +99,7 @@ class Sampler:
             tokens_at,
             leaders,
             self.token_ids,
+            self.replaced,
             BLOCKS=blocks,
             num_warps=1,
         )

@@ -1,6 +1,6 @@
 """A step's description on the device: where its tokens stand, and the kernels' lists of items."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 
 import numpy as np
@@ -19,6 +19,7 @@ class Step:
 
     def __init__(self, gpu: Gpu, limits: Limits) -> None:
         self._gpu = gpu
+        self.sent = np.zeros(0, np.int32)
         self._directory, self._size = 0, layout.HEADER.value + 2 * limits.step_tokens
 
     def add_list(self, most_items: int) -> int:
@@ -49,9 +50,16 @@ class Step:
         for section, items in lists.items():
             head[section : section + 2] = len(items), offset
             offset += items.size
-        words = np.concatenate([head, places, *lists.values()], None, dtype=np.int32)
-        self._gpu.upload(words, self.words)
+        self.sent = np.concatenate([head, places, *lists.values()], None, dtype=np.int32)
+        self._gpu.upload(self.sent, self.words)
         return tokens
+
+    def row_places(self, sections: Iterable[int], of_tokens: bool) -> np.ndarray:
+        """The words that name a row, in these lists of the last step and perhaps in its tokens."""
+        sent, fields = self.sent, layout.ITEM_FIELDS.value
+        tokens = 2 * np.arange(sent[self._directory] * of_tokens) + layout.HEADER.value
+        items = (sent[at + 1] + fields * np.arange(sent[at]) + 2 for at in sections)
+        return np.concatenate([self._directory + tokens, *items])
 
 
 def runs_of(batch: Batch) -> np.ndarray:

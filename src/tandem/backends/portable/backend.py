@@ -23,6 +23,7 @@ from tandem.scheduling.plan import Joined, PageRun, TokenRun
 
 class PortableBackend:
     steps_in_flight = 1
+    drafts = None
 
     def __init__(
         self,

@@ -25,6 +25,7 @@ class SplitBackend:
     """The first and the last piece are its own, so that tokens and logits never leave it."""
 
     steps_in_flight = 1  # The host takes part in every crossing.
+    drafts = None
 
     def __init__(
         self,

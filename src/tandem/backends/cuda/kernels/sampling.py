@@ -216,10 +216,13 @@ def draw_kernel(batch, logits, adjusted, stride, cutoffs, leaders, vocab, CHAINE
 
 
 @triton.jit
-def choose_kernel(batch, row_tokens, leaders, out, BLOCKS: tl.constexpr, CHAINED: tl.constexpr):
+def choose_kernel(
+    batch, row_tokens, leaders, out, replaced, BLOCKS: tl.constexpr, CHAINED: tl.constexpr
+):
     """Writes each winner to its row, where the next step finds it, and for the host."""
     real, row, position, _ = _open_position(batch, CHAINED)
     blocks = tl.arange(0, triton.next_power_of_2(BLOCKS))
+    tl.store(replaced + tl.program_id(0), tl.load(row + row_tokens + position + 1, real, 0))
     keys = tl.load(leaders + tl.program_id(0) * BLOCKS + blocks, blocks < BLOCKS, LOWEST_KEY)
     best = tl.max(keys)
     _, token_id = _unpack(best)
