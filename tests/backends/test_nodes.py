@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from tandem.backends.backend import Batch, ImageBatch
 from tandem.checkpoints.types import ArrayTensor
 from tandem.graph.graph import LOGITS, Graph
 from tandem.graph.nodes import (
@@ -267,3 +268,26 @@ def test_against_the_portable_backend(device, name):
     for output in graph.outputs:
         for found, right in zip(ours[output], exact[output], strict=True):
             assert rms(found - right) < most * rms(right)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"], indirect=True)
+def test_images_turn_a_piece_that_has_no_embedding(device):
+    """An image, then text that lags behind its positions, and then a step with neither."""
+    p = Parts()
+    graph = Graph({"y": p.attention(*map(p.given, (64, 32, 32)))})
+    apart = np.random.default_rng(0).integers(9, size=(20, 16), dtype=np.int32)
+    steps = [(0, 20, apart), (20, 2, np.int32([[9] * 16, [10] * 16])), (22, 1, None)]
+
+    def run(device):
+        driver, rng = Driver(graph, device, step_tokens=32), np.random.default_rng(1)
+        driver.join(3, [0] * 23)
+        for start, count, rotary in steps:
+            given = {n: rounded(rng.normal(size=(count, x.width))) for n, x in graph.inputs.items()}
+            no_rows = np.empty(0, np.int32), np.empty((0, 0), np.float32)
+            images = None if rotary is None else ImageBatch(*no_rows, rotary=rotary)
+            found = {"y": np.empty((count, 64), np.float32)}
+            driver.run(Batch(*np.int32([[3], [start], [count]]), None, images), given, found)
+            yield found["y"]
+
+    for found, right in zip(run(device), run("portable"), strict=True):
+        assert rms(found - right) < 2e-2 * rms(right)

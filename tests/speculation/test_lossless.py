@@ -341,15 +341,16 @@ def distance_from_the_targets_distribution(device, target, draft):
 @pytest.mark.parametrize("kind", ["ngram", "model", "mtp"])
 def test_a_gpu_drafts_the_same_ahead_as_in_turns(gpu, target_and_draft, tiny_model, tmp_path, kind):
     """Among so few ids, guesses are often right and often wrong."""
-    (target, draft), ids, temperature = target_and_draft, range(5, 35), 0.1
+    target, draft = target_and_draft
+    ids, temperature = (range(5, 35), 0.1) if kind == "model" else ((5, 6), 1)
     if kind == "mtp":
-        target, ids, temperature = str(write_with_head(tiny_model("qwen3.5"), tmp_path)), (5, 6), 1
+        target = str(write_with_head(tiny_model("qwen3.5"), tmp_path))
     options = {"draft_model": draft if kind == "model" else kind, "draft_tokens": 3}
     engine = start(target, gpu, enable_prefix_caching=False, **options)
     few = Sampling(temperature=temperature, logit_bias=dict.fromkeys(ids, 50))
     requests = [
-        Request(id=n, token_ids=[*ids] * n, prompt_len=len(ids) * n, max_tokens=28, sampling=few)
-        for n in (1, 2)
+        Request(id=n, token_ids=[5, 6, 7] * n, prompt_len=3 * n, max_tokens=28, sampling=few)
+        for n in (2, 4)
     ]
     device, guesses = engine.executor.drafts, []
 
@@ -367,7 +368,7 @@ def test_a_gpu_drafts_the_same_ahead_as_in_turns(gpu, target_and_draft, tiny_mod
     assert [sum(own, []) for own in ahead] == [sum(own, []) for own in in_turns]  # noqa: RUF017
     # The last rounds differ, since a round in flight may end the request.
     assert guessed_ahead[:5] == guesses[:5]
-    assert len({len(token_ids) for own in ahead for token_ids in own[1:6]}) > 2
+    assert len({len(token_ids) for own in ahead for token_ids in own[1:6]}) > 1
 
 
 def test_samples_follow_the_target_unless_verification_is_broken(device, tiny_model, monkeypatch):

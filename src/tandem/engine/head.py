@@ -90,6 +90,7 @@ class HeadDrafter(Drafter):
     def complete(self, plan: StepPlan) -> None:
         """Each step finds the last one's tokens and states on the device, so none waits."""
         started, head, drafts, steps = time.perf_counter(), self._head, plan.drafts, []
+        head.images = self._model.images  # Text after one is turned otherwise.
         # The longest first, so that a step's entries are the first of the step before.
         entries = sorted(drafts, key=lambda entry: -len(drafts[entry]))
         last = [plan.first_draft(entry) - 1 for entry in entries]

@@ -1,9 +1,10 @@
-"""What images change in a step. Such steps are few, so this is PyTorch, and outside the graphs."""
+"""What images change in a step. Those that hold one are few, so they run outside the graphs."""
 
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -12,6 +13,7 @@ from tandem.backends.cuda.launch import Gpu
 from tandem.backends.cuda.places import Places
 from tandem.backends.cuda.pool import Pool
 from tandem.backends.cuda.rows import Rows
+from tandem.backends.cuda.step import count_within
 from tandem.graph import nodes
 from tandem.messages import PAGE_SIZE
 
@@ -20,36 +22,47 @@ class Images:
     def __init__(self, gpu: Gpu, rows: Rows, pool: Pool, places: Places) -> None:
         self._gpu, self._rows, self._pool, self._places = gpu, rows, pool, places
         self._batch: Batch | None = None
+        self._turned_apart = np.empty(0, np.intp)
 
     @contextmanager
-    def of(self, batch: Batch) -> Iterator[None]:
-        """Around the launches of its layers. Outside it, the other methods do nothing."""
+    def of(self, batch: Batch) -> Iterator[bool]:
+        """Around the launches of its layers. Outside it, the other methods do nothing.
+
+        It gives whether they have anything to do. Text after an image is only turned otherwise.
+        """
+        images, self._turned_apart = batch.images, self._turned_apart[:0]
+        assert images
+        if (rotary := images.rotary) is not None:
+            positions = batch.starts.repeat(batch.counts) + count_within(batch.counts)
+            self._gpu.upload((positions - rotary[:, 0]).astype(np.int32), self._places.lags)
+            self._turned_apart = np.flatnonzero((rotary != rotary[:, :1]).any(1))
         self._batch = batch
         try:
-            yield
+            yield bool(len(images.places) or len(self._turned_apart) or images.ends is not None)
         finally:
             self._batch = None
+            self._places.lags.zero_()
 
-    def splice(self, residual: torch.Tensor, *norm: torch.Tensor) -> None:
+    def splice(self, residual: torch.Tensor | None, *norm: torch.Tensor) -> None:
         """After `embed_kernel`. `norm` is the next one's weight, output and squares, if any."""
         if not (images := self._batch and self._batch.images):
             return
         upload = self._gpu.upload
-        if len(images.places):
+        if len(images.places) and residual is not None:
             places = upload(images.places).long()
             residual[places] = rows = upload(images.rows).bfloat16()
             if norm:
                 weight, normed, squares = norm
                 normed[places] = (rows.float() * weight).bfloat16()
                 squares[places] = rows.double().square().sum(1)
-        if images.rotary is not None:
-            positions, (tokens, pairs) = upload(images.rotary).long(), images.rotary.shape
+        if images.rotary is not None and len(apart := self._turned_apart):
+            positions, pairs = upload(images.rotary[apart]).long(), images.rotary.shape[1]
             each = torch.arange(pairs, device=positions.device)
             arguments = self._places.arguments
             for (table, _), (out, _) in zip(
                 arguments["ropes"], arguments["rotations"], strict=True
             ):
-                out[:tokens, : 2 * pairs] = table[positions, each].flatten(1)
+                out[upload(apart), : 2 * pairs] = table[positions, each].flatten(1)
 
     def look_ahead(self, node: nodes.Attention, queries: torch.Tensor, out: torch.Tensor) -> None:
         """After the causal kernels: attends again for the tokens that see later ones."""

@@ -168,15 +168,14 @@ class _StageLowering:
         embed = self._embedding(
             op.node if op else None, first=True, **own, **self._kernels.places.arguments
         )
-        if not op:
-            return embed
-        norm = (own["norm"], own["normed"], squares[0]) if op.norm else ()
-        splice = partial(self._kernels.images.splice, self.buffers[op.node], *norm)
+        norm = (own["norm"], own["normed"], squares[0]) if op and op.norm else ()
+        splice = partial(self._kernels.images.splice, self.buffers[op.node] if op else None, *norm)
         return _in_turn(embed, lambda rows, mix: splice())
 
     def _embedding(self, node: Node | None, **own: Any) -> Launch:
         rows, step = self._kernels.rows, self._kernels.step.tokens
         unused = dict.fromkeys(["table", "norm", "residual", "normed", "squares", "squares_stride"])
+        unused["lags"] = None
         given: dict[str, Any] = unused | dict.fromkeys(["ropes", "rotations", "slots"], ())
         given |= {"SCALE": 1.0, "HIDDEN": 1, "NORMS": 1, "num_warps": 8} | own
         if isinstance(node, nodes.Embed):

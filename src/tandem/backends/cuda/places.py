@@ -18,10 +18,13 @@ class Places:
             torch.zeros(tokens, dtype=torch.int32, device=device) for _ in range(layout.kv_tables)
         ]
         """For each KV table. They are negative for padding."""
+        self.lags = torch.zeros(tokens, dtype=torch.int32, device=device)
+        """Of each token's rotary position behind its own, which images can cause."""
         ropes = dict.fromkeys((node.spec.rope, node.spec.head_dim) for node in layout.kv)
         self._rotations = {rope: torch.zeros(tokens, rope[1], device=device) for rope in ropes}
         tables = (torch.from_numpy(rope.table(limits.context)).to(device) for rope, _ in ropes)
         self.arguments: dict[str, Any] = {
+            "lags": self.lags,
             "ropes": tuple((table, tl.constexpr(2 * table.shape[1])) for table in tables),
             "rotations": tuple(
                 (own, tl.constexpr(own.shape[1])) for own in self._rotations.values()

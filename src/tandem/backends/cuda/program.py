@@ -7,6 +7,7 @@ for each token count need not be captured again for each number of logit positio
 import sys
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import TypeVar
 
@@ -27,6 +28,7 @@ _GRAPH_SIZES += tuple(range(1024, 2049, 128))
 """Steps are padded to these. A larger one takes the GPU longer than the host takes to launch it."""
 _PIECE_SIZES = (8, 16, 32, 64, 128, 256)
 """For the pieces of a model that is cut, of which there are dozens."""
+_NO_IMAGES = nullcontext(False)
 Result = TypeVar("Result")
 
 
@@ -116,12 +118,10 @@ class CudaProgram:
                 uploaded = torch.from_numpy(values).to(device, non_blocking=True)
             buffers[graph.inputs[name]][:tokens].copy_(uploaded)
         size = padded(self._token_counts, tokens)
-        with torch.cuda.nvtx.range(f"layers: {tokens} tokens"):
-            graphs = self._layer_graphs
-            if batch.images:
-                with self._images.of(batch):
-                    self.run_layers(tokens, mix)
-            elif captured := graphs.get((size, mix)) or graphs.get((size, max(mix, Mix.CHUNKS))):
+        graphs, images = self._layer_graphs, self._images.of(batch) if batch.images else _NO_IMAGES
+        captured = graphs.get((size, mix)) or graphs.get((size, max(mix, Mix.CHUNKS)))
+        with torch.cuda.nvtx.range(f"layers: {tokens} tokens"), images as has_image:
+            if captured and not has_image:
                 captured.replay()
             else:
                 self.run_layers(tokens, mix)

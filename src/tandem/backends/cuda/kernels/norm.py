@@ -45,6 +45,7 @@ def embed_kernel(
     table,
     norm,
     ropes,
+    lags,
     residual,
     normed,
     squares,
@@ -72,7 +73,9 @@ def embed_kernel(
         page = tl.load(row + slots[index][1] + position // PAGE)
         tl.store(slots[index][0] + token, tl.where(real, page * PAGE + position % PAGE, -1))
     for index in tl.static_range(len(ropes)):
-        _find_rotation(token, position, *ropes[index], *rotations[index])
+        _find_rotation(
+            token, position - tl.load(lags + token, real, 0), *ropes[index], *rotations[index]
+        )
 
     norms = tl.arange(0, triton.next_power_of_2(NORMS))
     sums = tl.zeros(norms.shape, tl.float64)
