@@ -139,12 +139,12 @@ class LLM:
     ) -> list[EmbeddingRequestOutput]:
         """A vector for each prompt, in order."""
         params = _pooling_params(pooling_params, truncate_prompt_tokens)
-        choices = self._pooler.embed(_as_batch(prompts), params)
+        choices = self._pool(self._pooler.embed(_as_batch(prompts), params), use_tqdm)
         return [
             EmbeddingRequestOutput(
-                str(c.request.id), c.prompt.token_ids, EmbeddingOutput(c.values.tolist())
+                str(c.request.id), c.prompt.token_ids, EmbeddingOutput(values.tolist())
             )
-            for c in self._pool(choices, use_tqdm)
+            for c, values in zip(choices, PooledChoice.embeddings(choices), strict=True)
         ]
 
     @with_vllm_parameters

@@ -78,6 +78,8 @@ def _interrupts_deferred() -> Iterator[Callable[[], None]]:
     deliver()
 
 
+_YOUNG_OBJECTS = 20_000
+"""Most of what a step makes is gone by then, and so is never looked through."""
 _generating: list[tuple[int, int, int]] = []
 """For each call under way in any thread, the collector's thresholds from before the first."""
 _generating_lock = threading.Lock()
@@ -88,7 +90,7 @@ def no_full_collections() -> Iterator[None]:
     """With torch imported, one full garbage collection lasts as long as dozens of GPU steps."""
     with _generating_lock:
         _generating.append(before := _generating[0] if _generating else gc.get_threshold())
-        gc.set_threshold(before[0], before[1], 2**30)
+        gc.set_threshold(before[0] and max(before[0], _YOUNG_OBJECTS), 2**30, 2**30)
     try:
         yield
     finally:

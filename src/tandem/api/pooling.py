@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ from tandem.api.choice import ChoiceState, Prompt
 from tandem.api.front_model import FrontModel
 from tandem.api.params import check_integer
 from tandem.errors import RequestError
-from tandem.messages import Request, Update
+from tandem.messages import Request, Sampling, Update
 from tandem.models.pooling import Pooling
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 MAX_TEXT_CHARACTERS = 4 << 20
 _TOKENS_NEAR_A_CUT = 32
 _BATCH_CHARACTERS = 1 << 20
+_ROWS_AT_ONCE = 128
 _QUERY, _DOCUMENT = "{query}", "{document}"
 
 
@@ -64,14 +65,17 @@ class PooledChoice(ChoiceState):
         super().absorb(update)
         self._vector = update.vector or b""
 
-    @property
-    def values(self) -> np.ndarray:
-        """The embedding, in float32."""
-        values = np.frombuffer(self._vector, np.float32)[: self._dimensions]
-        if not self._activation:
-            return values
-        wide = values.astype(float)
-        return values / max(math.sqrt(wide.dot(wide)), 1e-12)
+    @staticmethod
+    def embeddings(choices: Sequence["PooledChoice"]) -> Iterator[np.ndarray]:
+        """Those of one call, in float32."""
+        for start in range(0, len(choices), _ROWS_AT_ONCE):
+            first, *_ = some = choices[start : start + _ROWS_AT_ONCE]
+            rows = np.frombuffer(b"".join(choice._vector for choice in some), np.float32)
+            rows = rows.reshape(len(some), -1)[:, : first._dimensions]
+            if first._activation:
+                norms = np.sqrt(np.square(rows, dtype=float).sum(1, keepdims=True))
+                rows = rows / np.maximum(norms, 1e-12).astype(np.float32)
+            yield from rows
 
     @property
     def score(self) -> float:
@@ -100,7 +104,7 @@ class Pooler:
         normalise = params.use_activation
         if normalise is None:
             normalise = pooling.normalise or params.dimensions is not None
-        choices = []
+        choices, request_for = [], self._requests(priority, salt)
         for number, given in enumerate(inputs):
             if isinstance(given, str):
                 tokenizer = self._tokenizer
@@ -108,7 +112,7 @@ class Pooler:
             else:
                 ids, before, after = self._preparer.checked_ids(given, "input"), [], []
             [ids] = _fitted([ids], len(before + after), limit, params, f"input {number}")
-            request = self._request(before + ids + after, priority, salt)
+            request = request_for(before + ids + after, 0)
             choices.append(PooledChoice(Prompt(request.token_ids), request, dimensions, normalise))
         return choices
 
@@ -135,7 +139,7 @@ class Pooler:
         distinct = list({text: None for pair in pairs for text in pair})
         tokens = dict(zip(distinct, self._tokenize(distinct, limit), strict=True))
         sigmoid = pooling.sigmoid if params.use_activation is None else params.use_activation
-        choices = []
+        choices, request_for = [], self._requests(priority, salt)
         for number, pair in enumerate(pairs):
             parts = [tokens[text][:most] for text, most in zip(pair, most_tokens, strict=True)]
             name = f"document {number} with its query"
@@ -153,7 +157,7 @@ class Pooler:
                     _fitted([whole], 0, limit, params, name)
                     whole = whole[: limit - len(frame[2])] + frame[2]
                 ids = whole
-            request = self._request(ids, priority, salt, len(first) if typed else 0)
+            request = request_for(ids, len(first) if typed else 0)
             choices.append(PooledChoice(Prompt(ids), request, None, sigmoid))
         return choices
 
@@ -225,19 +229,25 @@ class Pooler:
             whole += text + following
         return self._tokenizer.encode(whole, False, literal)
 
-    def _request(self, ids: list[int], priority: int, salt: Any, second_text: int = 0) -> Request:
+    def _requests(self, priority: int, salt: Any) -> Callable[[list[int], int], Request]:
         check_integer("priority", priority, -(2**63), 2**63 - 1)
-        if not ids:
-            raise RequestError("an input has no tokens", "input")
-        return Request(
-            id=self._preparer.new_id(),
-            token_ids=ids,
-            prompt_len=len(ids),
-            max_tokens=0,
-            second_text=second_text,
-            priority=priority,
-            cache_salt=self._preparer.checked_salt(salt),
-        )
+        salt, sampling = self._preparer.checked_salt(salt), Sampling()
+
+        def request(ids: list[int], second_text: int) -> Request:
+            if not ids:
+                raise RequestError("an input has no tokens", "input")
+            return Request(
+                id=self._preparer.new_id(),
+                token_ids=ids,
+                prompt_len=len(ids),
+                max_tokens=0,
+                sampling=sampling,
+                second_text=second_text,
+                priority=priority,
+                cache_salt=salt,
+            )
+
+        return request
 
 
 def paired(queries: Any, documents: Any) -> list[tuple[str, str]]:

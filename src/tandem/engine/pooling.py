@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -68,7 +69,7 @@ class EncoderExecutor(PoolingExecutor):
         seconds = np.array([request.second_text or request.prompt_len for request in requests])
         positions = np.arange(lengths.sum()) - (lengths.cumsum() - lengths).repeat(lengths)
         inputs = {
-            "tokens": np.array([token for request in requests for token in request.token_ids]),
+            "tokens": np.fromiter(chain.from_iterable(r.token_ids for r in requests), np.int64),
             "positions": positions,
             "types": (positions >= seconds.repeat(lengths)).astype(np.int64),
         }

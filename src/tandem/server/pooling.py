@@ -120,7 +120,7 @@ class Embeddings(PooledExchange):
 
     def whole(self, deltas: list[Delta]) -> dict[str, Any]:
         data = []
-        for index, values in enumerate(choice.values for choice in self.choices):
+        for index, values in enumerate(PooledChoice.embeddings(self.choices)):
             written = base64.b64encode(values.data).decode() if self._base64 else values.tolist()
             data.append({"index": index, "object": "embedding", "embedding": written})
         return self._answer(data=data)

@@ -39,6 +39,8 @@ class CudaEncoder(Encoder):
         self._weights = PackedWeights(gpu.device, options.quantization)
         zeros = partial(torch.zeros, triton.cdiv(rows, 16) * 16, device=gpu.device)
         self._buffer_of = cache(lambda slot: zeros(slot.width, dtype=torch.bfloat16))
+        self._read = {*graph.outputs.values(), *(x for op in stage.ops for x in op.reads)}
+        """A sum that only its norm reads is never stored, and so never rounded."""
         self._blocks: tuple[np.ndarray | None, torch.Tensor] = None, torch.empty(0)
         with explain_no_memory("an encoder", "lower --max-num-batched-tokens"):
             self._buffers = {node: self._buffer_of(slot) for node, slot in stage.slots.items()}
@@ -112,7 +114,7 @@ class CudaEncoder(Encoder):
         def vectors(norm: nodes.Norm) -> torch.Tensor:
             return torch.cat([self._weights.vector(each) for each, _ in norm.weights]) * norm.scale
 
-        return rowwise(self._launch, run, self._buffers, run, vectors)
+        return rowwise(self._launch, run, self._buffers, self._read, vectors)
 
     def _matmul(self, x: nodes.Node, matrix: Matrix, epilogue: Epilogue) -> Launch:
         self._matmuls.prepare(matrix)

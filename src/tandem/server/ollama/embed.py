@@ -3,7 +3,7 @@
 from typing import Any
 
 from tandem.api.generation import Delta
-from tandem.api.pooling import PoolingParams
+from tandem.api.pooling import PooledChoice, PoolingParams
 from tandem.api.service import Service
 from tandem.server.ollama.exchange import durations
 from tandem.server.ollama.request import OllamaBody, Options
@@ -51,7 +51,7 @@ class Embed(_Embedding):
         self._embed(body, service, texts, cuts, dimensions=dimensions, use_activation=True)
 
     def whole(self, deltas: list[Delta]) -> dict[str, Any]:
-        vectors = [choice.values.tolist() for choice in self.choices]
+        vectors = [values.tolist() for values in PooledChoice.embeddings(self.choices)]
         return {"model": self.model_name, "embeddings": vectors, **durations(self)}
 
 
@@ -65,4 +65,4 @@ class OldEmbed(_Embedding):
         self._embed(body, service, [body.prompt or ""], cuts=True)
 
     def whole(self, deltas: list[Delta]) -> dict[str, Any]:
-        return {"embedding": self.choices[0].values.tolist()}
+        return {"embedding": next(PooledChoice.embeddings(self.choices)).tolist()}
