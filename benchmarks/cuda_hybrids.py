@@ -28,6 +28,7 @@ from tandem.backends.cuda.tuning import time_graph
 from tandem.checkpoints.types import ArrayTensor
 from tandem.graph import nodes
 from tandem.graph.graph import Graph
+from tandem.kvcache.groups import blocks_for
 from tandem.messages import PAGE_SIZE
 from tandem.options import EngineOptions
 from tandem.scheduling.plan import PageRun
@@ -105,14 +106,14 @@ def measure(label: str, graph: Graph, deterministic: bool = False) -> None:
     layout, kernels = backend.layout, backend.kernels
     own = layout.groups(backend.kv_dtype).state_pages or 512 // PAGE_SIZE
     try:
-        [program] = backend.compile(LIMITS.rows * own + LIMITS.pages_per_row)
+        [program] = backend.compile(LIMITS.rows * own + blocks_for(LIMITS.context))
     except triton.OutOfResources:
         print(f"does not fit: {label}")
         return
     tables = (layout.state_source, layout.state_target) if graph.recurrent else (0,)
     for row in range(LIMITS.rows):
         # The first row's pages go on past the others'.
-        count = LIMITS.pages_per_row if row == 0 and graph.attention else own
+        count = blocks_for(LIMITS.context) if row == 0 and graph.attention else own
         pages = list(range((LIMITS.rows - 1 - row) * own, (LIMITS.rows - 1 - row) * own + count))
         backend.write_rows([], [PageRun(row, 0, pages, table) for table in tables])
     buffers = program._lowered.buffers

@@ -125,10 +125,13 @@ def test_a_mixture_keeps_as_many_experts_as_leave_a_useful_context(tmp_path, opt
     folder, card = mixture_in(tmp_path), Memory(16 * GIB, 16 * GIB)
     plan = plan_for(folder, CUDA, card, **options).fitted()
     share, useful = plan.residents[0].options.gpu_experts, options.get("max_model_len", 16384)
-    assert 0.2 < share < 0.6 and plan.longest_context > useful - 2048  # One expert's room.
-    assert (
-        plan_for(folder, CUDA, card, gpu_experts=share + 0.02, **options).longest_context < useful
-    )
+
+    def context_after_loading(share):
+        plan = plan_for(folder, CUDA, card, gpu_experts=share, **options)
+        return replace(plan, fixed_bytes=plan.fixed_bytes + 400 * 2**20).longest_context
+
+    assert 0.2 < share < 0.6 and context_after_loading(share) > useful - 2048  # One expert's room.
+    assert context_after_loading(share + 0.02) < useful
 
 
 @pytest.mark.parametrize(("size", "given"), [(32, None), (16, 0.1), (16, 1)])

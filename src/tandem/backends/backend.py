@@ -15,7 +15,6 @@ import numpy as np
 
 from tandem.backends.pages import PageStore
 from tandem.graph.nodes import Factors, LowRank
-from tandem.messages import PAGE_SIZE
 from tandem.scheduling.plan import Joined, PageRun, TokenRun
 
 Arrays = Mapping[str, np.ndarray]
@@ -35,10 +34,6 @@ class Limits:
     context: int
     sampled_vocab: int
     """Ids from here up pad the vocabulary: never sampled, never among the top logprobs."""
-
-    @property
-    def pages_per_row(self) -> int:
-        return -(-self.context // PAGE_SIZE)
 
 
 @dataclass(frozen=True, slots=True)

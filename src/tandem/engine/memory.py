@@ -22,6 +22,8 @@ _GRAPH_BYTES = 2**29
 """Left free on a GPU for graphs, kernels and cuBLAS, which come after the KV pool."""
 _CONTEXT_BYTES = 600 * 2**20
 """The most that CUDA itself has taken for this process by the time that it plans."""
+_WORKSPACE_BYTES = 400 * 2**20
+"""The kernels' own, which no graph shows. The KV cache gives way to it, and experts cannot."""
 _LEAST_CONTEXT, _USEFUL_CONTEXT = 4096, 16384
 """A model that leaves a GPU room for less than the first is spread, until it has the second."""
 _PANEL_PADDING = 1.02
@@ -127,9 +129,8 @@ class MemoryPlan:
         except OptionError:  # It has no experts, or the host cannot compute them.
             return self
         cache = self.groups.pages_to_run(first.useful_context) * self.page_bytes
-        room = (
-            self.allowed_bytes - none.fixed_bytes - (first.options.kv_cache_memory_bytes or cache)
-        )
+        room = self.allowed_bytes - none.fixed_bytes - _WORKSPACE_BYTES
+        room -= first.options.kv_cache_memory_bytes or cache
         hundredths = int(99 * room / max(most.fixed_bytes - none.fixed_bytes, 1))
         return with_share(min(max(hundredths, 0), 99) / 100)
 

@@ -12,6 +12,7 @@ from tandem.backends.cpu.device import native
 from tandem.checkpoints.gguf.blocks import TYPES as FORMATS
 from tandem.checkpoints.types import Tensor
 from tandem.graph.graph import LOGITS, Graph
+from tandem.kvcache.groups import blocks_for
 from tandem.messages import PAGE_SIZE, Sampling
 from tandem.models.families.mistral import Mistral
 from tandem.models.weights import Scope
@@ -142,7 +143,10 @@ class Runner:
         graph = Graph({LOGITS: config.forward(Scope(weights, ()))})
         options = EngineOptions(model="", **options)
         self.backend = choose_device("cpu").open([graph], self.limits, options)
-        self.tables, self.part = self.backend.layout.kv_tables, rows * self.limits.pages_per_row
+        self.tables, self.part = (
+            self.backend.layout.kv_tables,
+            rows * blocks_for(self.limits.context),
+        )
         [self.program] = self.backend.compile(self.tables * self.part)
 
     def join(self, row, token_ids, sampling=None, shared_pages=()):
