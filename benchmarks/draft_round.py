@@ -39,6 +39,9 @@ class FreeDrafter(NgramDrafter):
     def propose(self, wanted):
         return [[FAVOURED] * count for _, count in wanted]
 
+    def complete(self, plan):
+        """Where it goes ahead, its drafts are whatever the rows hold."""
+
 
 def start_both(options: EngineOptions) -> list[Engine]:
     """Without and with drafts, on the same weights: where those lie can change a step by 30%."""
@@ -93,13 +96,14 @@ def rounds(plain: Engine, engine: Engine, length: int) -> str:
     """In plain steps, of which some are timed beside each kind of round."""
     speculator, costs = engine.speculator, []
     drafter, speculator.fixed_length = speculator.drafter, length
-    for speculator.drafter, bias in (FreeDrafter(), 0), (drafter, 0), (drafter, 100):
+    free = FreeDrafter(engine.executor.drafts)
+    for speculator.drafter, bias in (free, 0), (drafter, 0), (drafter, 100):
         step = statistics.median(step_seconds(plain, 1, 16))
         tokens = 16 * (1 + length * bool(bias))
         costs.append(statistics.median(step_seconds(engine, 1, tokens, bias=bias)) / step)
-    free, wrong, right = costs
+    beyond, wrong, right = costs
     return (
-        f"{length} drafts, in steps of {step * 1e3:.2f} ms: {free:.2f} beyond the drafter, "
+        f"{length} drafts, in steps of {step * 1e3:.2f} ms: {beyond:.2f} beyond the drafter, "
         f"{wrong:.2f} if wrong, {right:.2f} if right; even at {break_even(length, wrong, right)}"
     )
 

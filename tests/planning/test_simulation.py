@@ -151,4 +151,6 @@ def test_drafts_pay_by_their_acceptance(setup):
 
     local = replace(SINGLE, drafts_locally=True)
     assert pace(local, 0.9) < pace(local, 0.6) < pace(local, 0) == pace(SINGLE, 0)
-    assert pace(replace(SINGLE, draft=GPU), 0.9) == pytest.approx(pace(local, 0.9), rel=0.01)
+    # A drafter elsewhere makes each round, of several tokens, wait for the host.
+    waiting = pace(replace(SINGLE, draft=GPU), 0.9) - pace(local, 0.9)
+    assert GPU.launch_overhead / 17 < waiting < GPU.launch_overhead / 2

@@ -49,6 +49,7 @@ class SimulatedExecutor:
             self.limits = setup.held(server.overflow.devices[-1].kind, role).limits
         self.overlaps = device.kind.name == "cuda" and not self._split and server.kind != "layers"
         """Whether the next step is planned while this one runs."""
+        self.drafts_overlap = self.overlaps and not server.draft
         layers = setup.graph.attention
         self._heads, self._layers = layers[0].spec.heads, len(layers)
         self._crossing_bytes = 4 * sum(x.width for n in layers for x in (n, *n.inputs.values()))
@@ -127,6 +128,6 @@ class SimulatedExecutor:
             StepShape(tokens + extra, requests + extra, seen, pairs + length * context)
         )
         seconds += length * self.drafts[0].seconds(StepShape(streams, streams, context))
-        # The host must see the drafts and their verdict, so a GPU waits for it once a round.
-        seconds += bool(length) * max(self._device.launch_overhead, self._companion.launch_overhead)
+        if length and not self.drafts_overlap:  # A GPU waits for the host once a round.
+            seconds += max(self._device.launch_overhead, self._companion.launch_overhead)
         return Pace(seconds, sum(self._setup.acceptance**n for n in range(length + 1)), length)

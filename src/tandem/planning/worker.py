@@ -185,5 +185,5 @@ class SimulatedWorker:
         for cause, seconds in self.executor.causes(leap.shape, leap.pace):
             self.spent[cause] += leap.steps * seconds
         self._report(self, plan, scheduler.commit(plan, StepResult(tokens)))
-        self._drafted = bool(leap.pace.drafts)
+        self._drafted = bool(leap.pace.drafts) and not self.executor.drafts_overlap
         self._launch(leap.pace.seconds * (self.executor.overlaps and not self._drafted))
