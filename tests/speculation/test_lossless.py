@@ -159,6 +159,20 @@ def test_a_draft_model_guesses_as_well_ahead_as_in_turns(groups):
     assert not none and overlapped > 0.85 * len(ahead[0])
 
 
+def test_rounds_go_on_ahead_past_a_snapshot():
+    groups = GROUPS["recurrent"]
+    target = FakeExecutor(2, 64, groups=groups)
+    speculator = Speculator(NgramDrafter(target), 32, 4)
+    engine, _ = fake_engine(200, speculator=speculator, groups=groups, executor=target)
+    request = Request(id=0, token_ids=[*range(40)], prompt_len=40, max_tokens=400)
+    [rounds], _ = rounds_of(engine, request)
+    assert [*itertools.chain(*rounds)] == expected_tokens(request, 999)
+    without_drafts = [
+        n for n, plan in enumerate(target.plans[:-9]) if plan.blank > bool(plan.drafts)
+    ]
+    assert len(without_drafts) > 4 and sum(target.plans[n + 1].blank for n in without_drafts) > 4
+
+
 def test_a_mask_that_arrives_between_two_rounds_stops_them_from_overlapping():
     target = FakeExecutor(2, 64)
     engine, _ = fake_engine(speculator=Speculator(NgramDrafter(target), 32, 3), executor=target)

@@ -87,7 +87,7 @@ _generating_lock = threading.Lock()
 
 @contextmanager
 def no_full_collections() -> Iterator[None]:
-    """With torch imported, one full garbage collection lasts as long as dozens of GPU steps."""
+    """Only young objects are collected. With torch, looking at all takes dozens of GPU steps."""
     with _generating_lock:
         _generating.append(before := _generating[0] if _generating else gc.get_threshold())
         gc.set_threshold(before[0] and max(before[0], _YOUNG_OBJECTS), 2**30, 2**30)

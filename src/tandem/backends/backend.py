@@ -71,7 +71,7 @@ class Batch:
     """How many tokens at the end of each run may be wrong: fewer than all, and None for none.
 
     They have outputs like any other, but the state is stored as it was before them. The next step
-    computes those that were right again, so there is nothing to roll back.
+    computes them again, or those known to be right, so there is nothing to roll back.
     """
     images: ImageBatch | None = None
     slack: np.ndarray | None = None
@@ -82,7 +82,10 @@ class Batch:
 
 @dataclass(frozen=True, slots=True)
 class LogitPositions:
-    """Tokens of the last batch whose logits are wanted, perhaps several of a row. All are int32."""
+    """Tokens of the last batch whose logits are wanted, perhaps several of a row. All are int32.
+
+    Those of a run with slack move with it.
+    """
 
     indices: np.ndarray
     """Among the batch's tokens."""

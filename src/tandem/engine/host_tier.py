@@ -124,7 +124,7 @@ class HostTier:
 
     def observe(self, plan: StepPlan, seconds: float) -> None:
         """Learns a prompt token's cost, in a full step, from the steps that have prompts."""
-        if max(plan.counts) >= PAGE_SIZE:
+        if max(plan.counts) >= PAGE_SIZE and not plan.includes_drafter:
             self._steps.record(sum(plan.counts), seconds)
             self.costs.per_computed_token = (
                 self._steps.seconds(self._step_tokens) / self._step_tokens

@@ -85,6 +85,11 @@ class StepPlan:
     pages: list[PageRun] = field(default_factory=list)
     tokens: list[TokenRun] = field(default_factory=list)
 
+    @property
+    def includes_drafter(self) -> bool:
+        """Whether the drafter's own steps fall within this one's time."""
+        return self.blank and bool(self.drafts)
+
     def first_draft(self, entry: int) -> int:
         """Its position, before the device has moved it."""
         after = len(self.drafts[entry]) + self.replays * self.slack.get(entry, 0)

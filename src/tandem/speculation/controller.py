@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from tandem.messages import MAX_DRAFT_TOKENS, PAGE_SIZE
 from tandem.speculation.drafter import Offer
 from tandem.timing.estimator import CostEstimator, ReadBytes, dense
 
+Replayed = Literal["none", "right", "all"]
+"""Which drafts the next step computes once more."""
 _DEPTHS = np.arange(MAX_DRAFT_TOKENS)
 WORTHWHILE_GAIN = 1.05
 _LEAST_GAIN = 0.05
@@ -67,12 +70,9 @@ class DraftController:
         tokens: int,
         streams: int,
         room: int,
-        replays: bool = False,
+        replayed: Replayed = "none",
     ) -> dict[int, int]:
-        """By request id, for a step that has `tokens` already, of which `streams` draw one.
-
-        With `replays`, a draft that is right is computed once more in the next step.
-        """
+        """By request id, for a step that has `tokens` already, of which `streams` draw one."""
         self.paying = False
         kinds = {request_id: offer.kind for request_id, offer in offers.items()}
         if self.resting and (kinds, tokens) == self._declined:
@@ -80,7 +80,7 @@ class DraftController:
         self._rest = 0
         if not offers or not self._target.knows(tokens):  # First see what the plain step costs.
             return {}
-        lengths = self._best_lengths(offers, tokens, streams, room, replays)
+        lengths = self._best_lengths(offers, tokens, streams, room, replayed)
         # A backlog once read is paid for, even if the gain was a mistake. So few join at a time.
         joining = [request_id for request_id in lengths if offers[request_id].lag > PAGE_SIZE]
         for request_id in joining[1 + 2 * (len(lengths) - len(joining)) :]:
@@ -95,7 +95,7 @@ class DraftController:
     def record_step(
         self, tokens: int, seconds: float, held_up: bool, drafted: Sequence[int] = ()
     ) -> None:
-        """A step is held up if it has drafts, or could have overlapped the last one and did not.
+        """It counts as held up if it has drafts, or could have overlapped the last and did not.
 
         `drafted` are their lengths, if its seconds include the drafter's.
         """
@@ -127,7 +127,7 @@ class DraftController:
         return self._of_request[request_id][kind].chance(usual, _PRIOR_WEIGHT)
 
     def _best_lengths(
-        self, offers: Mapping[int, Offer], tokens: int, streams: int, room: int, replays: bool
+        self, offers: Mapping[int, Offer], tokens: int, streams: int, room: int, replayed: Replayed
     ) -> dict[int, int]:
         """Adds drafts from the likeliest down, and keeps the prefix with the best rate.
 
@@ -153,8 +153,10 @@ class DraftController:
         taken = steps <= limits
         taken &= taken.cumsum(1) <= room
         right = (taken * gains[owners, depths]).cumsum(1)
-        extra = taken.cumsum(1) + (right * replays).round().astype(int)
-        seconds = self._target.hopeful(tokens, room * (1 + replays))[extra]
+        extra = taken.cumsum(1)
+        if replayed != "none":
+            extra += extra if replayed == "all" else right.round().astype(int)
+        seconds = self._target.hopeful(tokens, room if replayed == "none" else 2 * room)[extra]
         seconds += max(one - per_token, 0.0) * limits + (taken * costs).cumsum(1)
         rates = (streams + right) / seconds
         limit, last = np.unravel_index(rates.argmax(), rates.shape)

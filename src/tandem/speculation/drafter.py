@@ -24,13 +24,13 @@ class Drafter(Protocol):
     """Whether its offers are always alike, so that nothing is missed by not asking."""
 
     def offer(self, state: RequestState) -> Offer | None:
-        """What it could draft after `state.tokens`, said cheaply."""
+        """What it could draft, said cheaply, and judged by the tokens that the host has seen."""
 
     def step_seconds(self, tokens: int) -> float:
         """The cost of reading `tokens` in all, and drafting one more for each request."""
 
     def propose(self, wanted: Sequence[tuple[RequestState, int]]) -> list[list[int]]:
-        """Up to so many tokens for each request. Ends every round of offers, even if empty."""
+        """Up to so many tokens for each request. Ends every turn, even if it is empty."""
 
     def can_go_ahead(self, state: RequestState) -> bool:
         """Whether it could draft on the device, after tokens that are still in flight."""

@@ -10,7 +10,7 @@ from collections import defaultdict, deque
 from tandem.scheduling.plan import StepPlan, StepResult
 from tandem.scheduling.scheduler import Scheduler
 from tandem.scheduling.state import RequestState
-from tandem.speculation.controller import DraftController
+from tandem.speculation.controller import DraftController, Replayed
 from tandem.speculation.drafter import Drafter, Offer
 from tandem.timing.estimator import ReadBytes, dense
 
@@ -68,15 +68,17 @@ class Speculator:
         draftable = list(scheduler.draftable(plan))
         states = {state.request.id: (entry, state) for entry, state in draftable if room > 0}
         offers = {i: offer for i, (_, state) in states.items() if (offer := self._offer(state))}
+        if plan.blank and not offers:  # As before a snapshot. That says nothing of what pays.
+            self._ahead = rounds_ahead - 1
+            return
         if self.fixed_length:
             most = min(self.fixed_length, room // max(len(offers), 1) or 1)
             lengths = {i: min(most, offer.most) for i, offer in list(offers.items())[:room]}
         else:
             # Tokens that are computed again were charged to the round that drafted them.
             tokens = sum(plan.counts) - sum(plan.counts[entry] - 1 for entry, _ in draftable)
-            lengths = self._controller.lengths(
-                offers, tokens, len(plan.sampled), room, plan.replays
-            )
+            replayed: Replayed = "none" if not plan.replays else "all" if plan.blank else "right"
+            lengths = self._controller.lengths(offers, tokens, len(plan.sampled), room, replayed)
 
         if plan.blank:
             ready = (i for i in lengths if self._can_go_ahead(states[i][1]))

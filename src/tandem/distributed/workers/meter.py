@@ -79,7 +79,7 @@ class Meter:
         return Measured(self.cost, news)
 
     def _record(self, plan: StepPlan, launched: float, collected: float) -> None:
-        if self._fit and collected >= self._sample_at:
+        if self._fit and collected >= self._sample_at and not plan.includes_drafter:
             # Overlapping steps queue on the device, so each is timed from the end of the last.
             seconds = collected - max(launched, self._last_collected)
             _, *others = StepShape.of(plan.starts, plan.counts)
