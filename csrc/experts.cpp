@@ -79,6 +79,7 @@ Experts::Experts(const Device& device, std::vector<Matrix> gate, std::vector<Mat
     require_equal("an expert's output width", down_[e].outputs, outputs());
     hidden_forms_.serve(device.kernels, down_[e]);
   }
+  require(!input_forms_.ints && !hidden_forms_.ints, "experts cannot be I16");
   in_range(
       "the experts' task count",
       int64_t(kWaveRowsPerThread) * device.threads * std::max(up_[0].panels(), down_[0].panels()),

@@ -8,7 +8,7 @@
 //
 //   F32, F16   [2 inputs][32]
 //   BF16       [32][2 inputs], so that a shift or a mask widens either. For AMX, 16 of these
-//   F8_E4M3    [32][2 inputs]
+//   F8_E4M3    [32][2 inputs], and so is I16
 //   quantized  a block of 32 inputs: its scales, then `bits` planes of [32][4] bytes. K-quants also
 //              have, stored apart, two float16 [32] factors for every 8 blocks
 //
@@ -68,7 +68,8 @@ enum class Type {
   NVFP4,
   LEVELS3,
   LEVELS4,
-  F8_E4M3
+  F8_E4M3,
+  I16
 };
 
 // A quantized weight is scale * (q - zero) + minimum, where q is stored or picked from 16 levels.
@@ -93,7 +94,7 @@ struct Format {
   int file_inputs, file_bytes;  // of one block, as checkpoints store it
   int level_bits = 0;           // of q, if it is picked from `levels`
   int8_t levels[16] = {};
-  bool words = false;       // Its rows come with a byte for each q; see matrix.h.
+  bool words = false;       // Its rows come with each q apart; see matrix.h.
   bool own_levels = false;  // Each matrix brings its `levels`.
 
   TANDEM_INLINE constexpr bool quantized() const { return scales != Scales::None; }
@@ -135,6 +136,7 @@ constexpr Format kFormats[] = {
     {"LEVELS3", 3, Scales::BytePair, 0, 1, 1, 8, {}, true, true},
     {"LEVELS4", 4, Scales::BytePair, 0, 1, 1, 8, {}, true, true},
     {"F8_E4M3", 8, Scales::None, 0, 1, 1, 0, {}, true},
+    {"I16", 16, Scales::None, 0, 1, 2, 0, {}, true},
 };
 
 TANDEM_INLINE constexpr Format format_of(Type type) { return kFormats[int(type)]; }
@@ -154,7 +156,7 @@ struct Layout {
 
   bool operator==(const Layout&) const = default;
   TANDEM_INLINE constexpr int streams(Type type) const {
-    return one_stream && format_of(type).bits % 4 == 0 ? 1 : kRegions;
+    return type == Type::I16 || (one_stream && format_of(type).bits % 4 == 0) ? 1 : kRegions;
   }
   TANDEM_INLINE constexpr bool tiled(Type type) const { return bf16_tiles && type == Type::BF16; }
   TANDEM_INLINE constexpr bool needs_headroom(Type type) const {
@@ -203,12 +205,20 @@ struct InputBlock {
   int16_t offsets[2][2];
 };
 
+// Some activations of one row, as I16 weights read them.
+constexpr float kIntNorm = 32700;
+struct IntSlice {
+  alignas(64) int16_t values[kMaxSlice];
+  float scale;
+};
+
 // Rows of activations, in whichever forms the weights need.
 struct Inputs {
   int rows;
   float* slices;       // rows * round_up(depth, kMaxSlice)
   InputBlock* blocks;  // [depth / 32][rows], readable for 16 more
   uint16_t* bfloats;   // [depth / 32][round_up(rows, 16)][32]
+  IntSlice* ints;      // [depth / kMaxSlice][rows]
   bool headroom;       // `blocks` are scaled down for weights that need it
 };
 

@@ -26,26 +26,34 @@ struct InputForms {
     require_equal("a matmul's input width", width, matrix.inputs);
     matrix.check_layout(kernels.layout);
     const bool rounded = matrix.type == Type::BF16 && kernels.bf16_inputs;
-    (format_of(matrix.type).quantized() ? blocks : rounded ? bfloats : slices) = true;
+    bool& unquantized = matrix.type == Type::I16 ? ints : rounded ? bfloats : slices;
+    (format_of(matrix.type).quantized() ? blocks : unquantized) = true;
     headroom |= kernels.layout.needs_headroom(matrix.type);
   }
 
   // Always whole cache lines.
   size_t bytes(int rows) const {
-    return slice_bytes(rows) + block_bytes(rows) +
+    return int_bytes(rows) + slice_bytes(rows) + block_bytes(rows) +
            bfloats * sizeof(uint16_t) * round_up(rows, 16) * depth;
   }
 
   Inputs at(uint8_t* start, int rows) const {
-    uint8_t* const second = start + slice_bytes(rows);
-    return {rows, slices ? (float*)start : nullptr, blocks ? (InputBlock*)second : nullptr,
-            bfloats ? (uint16_t*)(second + block_bytes(rows)) : nullptr, headroom};
+    uint8_t *const second = start + int_bytes(rows), *const third = second + slice_bytes(rows);
+    return {rows,
+            slices ? (float*)second : nullptr,
+            blocks ? (InputBlock*)third : nullptr,
+            bfloats ? (uint16_t*)(third + block_bytes(rows)) : nullptr,
+            ints ? (IntSlice*)start : nullptr,
+            headroom};
   }
 
   int width, depth;
-  bool slices = false, blocks = false, bfloats = false, headroom = false;
+  bool slices = false, blocks = false, bfloats = false, ints = false, headroom = false;
 
  private:
+  size_t int_bytes(int rows) const {
+    return ints * sizeof(IntSlice) * rows * ceil_div(depth, kMaxSlice);
+  }
   size_t slice_bytes(int rows) const {
     return slices * sizeof(float) * rows * round_up(depth, kMaxSlice);
   }

@@ -102,7 +102,7 @@ struct Kernels {
   void (*multiply_strips)(const Strips& strips, const float* const* x, float* const* out, int rows);
   void (*read_output)(const Panel& panel, int output, float* weights);
   // Fills in `count` inputs from `first`, both whole blocks, in a row of each form that is not
-  // null.
+  // null. `ints` take only whole rows.
   void (*convert)(const float* x, int first, int count, const Inputs& inputs, int row);
   void (*rms_norm)(const float* x, const float* weight, int count, float epsilon, float* out);
   void (*activate)(const Activation& activation, const float* x, int count, float* out);

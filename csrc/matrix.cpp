@@ -196,7 +196,8 @@ void pack_panel(const Matrix& matrix, Type stored, const uint8_t* rows, size_t r
           (void*)(uintptr_t(rows) + kPanel * row_bytes + (index * kPanel + output) * step));
       if constexpr (format_of(T).words) {
         const int scale_bytes = panel.depth / kBlock * (format_of(T).scale_bytes() / kPanel);
-        const uint8_t* word = row + panel.depth + scale_bytes + 4 * (index >> panel.word_shift);
+        const uint8_t* word = row + panel.depth * format_of(T).file_bytes + scale_bytes +
+                              4 * (index >> panel.word_shift);
         std::memcpy(panel.words_of(index) + 2 * output, word, 4);
       }
       if constexpr (format_of(T).quantized()) {
@@ -244,9 +245,10 @@ Matrix::Matrix(Device& device, Type stored, Type packed, int outputs, int inputs
   require(word_shift_ <= 3 && word_inputs == kBlock << word_shift_, "a word cannot serve ",
           word_inputs, " inputs");
   const int blocks = ceil_div(inputs, kBlock), words = ceil_div(inputs, word_inputs);
-  const size_t row_bytes = from.words
-                               ? size_t(blocks) * (kBlock + from.scale_bytes() / kPanel) + 4 * words
-                               : size_t(inputs / from.file_inputs) * from.file_bytes;
+  require(packed != Type::I16 || word_inputs == kMaxSlice, "a word of I16 serves a whole slice");
+  const size_t block_bytes = kBlock * from.file_bytes + from.scale_bytes() / kPanel;
+  const size_t row_bytes = from.words ? blocks * block_bytes + 4 * words
+                                      : size_t(inputs / from.file_inputs) * from.file_bytes;
   require_equal("a matrix's size in bytes", data.size(), outputs * row_bytes);
   if (has_bias_) require_equal("a bias's length", bias.size(), outputs);
 

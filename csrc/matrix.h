@@ -14,8 +14,8 @@ Type type_named(const std::string& name);
 class Matrix {
  public:
   // `data` holds `outputs` rows of type `stored`. Float rows may be `packed` as Q8_0 or Q4_0.
-  // `bias` may be empty. In a type with words, a row is a byte for each weight of whole blocks,
-  // then each block's scales, then a word for every `word_inputs`.
+  // `bias` may be empty. In a type with words, a row is the weights of whole blocks (bytes, or
+  // I16), then each block's scales, then a word for every `word_inputs`.
   Matrix(Device& device, Type stored, Type packed, int outputs, int inputs,
          std::span<const uint8_t> data, std::span<const float> bias, int word_inputs = kBlock,
          const std::array<int8_t, 16>& levels = {});

@@ -4,6 +4,7 @@ namespace tandem {
 
 void Program::embed(const Matrix& table, const Buffer& out, float scale) {
   require_equal("the embedding's width", table.inputs, out.width);
+  require(table.type != Type::I16, "an embedding cannot be I16");
   table.check_layout(device_.kernels.layout);
   const bool first = !embeds_;
   uses(out), needs_batch_ = embeds_ = true;

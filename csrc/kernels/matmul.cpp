@@ -2,6 +2,7 @@
 #include "matmul.h"
 
 #include "float_matmul.h"
+#include "int16_matmul.h"
 #include "quantized_matmul.h"
 #ifdef TANDEM_BFLOATS
 #include "bf16_matmul.h"
@@ -23,6 +24,8 @@ void multiply(const Panel& panel, const Inputs& x, float* sums) {
 #endif
     if constexpr (format_of(T).quantized()) {
       quantized_matmul<T>(panel, x, sums);
+    } else if constexpr (T == Type::I16) {
+      int16_matmul(panel, x, sums);
     } else {
       float_matmul<T>(panel, x, sums);
     }
@@ -33,7 +36,7 @@ void read_output(const Panel& panel, int output, float* weights) {
   with_type(panel.type, [&]<Type T>() {
     if constexpr (format_of(T).quantized()) {
       read_quantized_output<T>(panel, output, weights);
-    } else {
+    } else if constexpr (T != Type::I16) {
       read_float_output<T>(panel, output, weights);
     }
   });
@@ -41,6 +44,7 @@ void read_output(const Panel& panel, int output, float* weights) {
 
 void convert(const float* x, int first, int count, const Inputs& inputs, int row) {
   if (inputs.slices) to_slices(x, first, count, inputs.slices, row, inputs.rows);
+  if (inputs.ints) to_ints(x, count, inputs.ints + row, inputs.rows);
   if (inputs.blocks)
     to_blocks(x, count, inputs.blocks + size_t(first / kBlock) * inputs.rows + row, inputs.rows,
               inputs.headroom);

@@ -63,6 +63,12 @@ TANDEM_INLINE Ints dot(Ints sum, Ints weights, const int8_t* x, int quad) {
   return sum;
 }
 
+TANDEM_INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
+  sum += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+  asm("" : "+x"(sum));
+  return sum;
+}
+
 // Over two quads, a 16-bit sum meets four activations. Holding their magnitudes to 255 in all,
 // rounding included, costs a fifth of a bit on average and halves the number of times sums are
 // widened.

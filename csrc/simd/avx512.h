@@ -56,6 +56,10 @@ TANDEM_INLINE Ints dot(Ints sum, Ints weights, const int8_t* x, int quad) {
   return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), repeat_quad(x + 4 * quad)));
 }
 
+TANDEM_INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
+  return Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
+}
+
 TANDEM_INLINE Floats dot_extent(Floats magnitudes) { return magnitudes; }
 constexpr int dot_run(int) { return 8; }
 TANDEM_INLINE Ints widen(Ints sum) { return sum; }
@@ -68,6 +72,10 @@ TANDEM_INLINE Ints dot(Ints sum, Ints weights, const int8_t* x, int quad) {
     w = _mm512_abs_epi8(w);
   }
   return Ints(_mm512_add_epi16(__m512i(sum), _mm512_maddubs_epi16(w, inputs)));
+}
+
+TANDEM_INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
+  return sum + Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
 }
 
 // As in avx2.h.

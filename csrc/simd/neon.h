@@ -53,6 +53,10 @@ TANDEM_INLINE Ints dot(Ints sum, Ints weights, const int8_t* x, int quad) {
   return vdotq_laneq_s32(sum, w, quads, 3);
 }
 
+TANDEM_INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
+  return sum + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
+}
+
 TANDEM_INLINE Floats dot_extent(Floats magnitudes) { return magnitudes; }
 constexpr int dot_run(int) { return 8; }
 TANDEM_INLINE Ints widen(Ints sum) { return sum; }

@@ -60,6 +60,11 @@ TANDEM_INLINE Ints dot(Ints sum, Ints weights, const int8_t* x, int quad) {
   return Ints(exact);
 }
 
+// Adds to each lane the products of its two 16-bit halves.
+TANDEM_INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
+  return sum + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
+}
+
 // Activations are scaled so that no lane of this exceeds 127.
 TANDEM_INLINE Floats dot_extent(Floats magnitudes) { return magnitudes; }
 constexpr int dot_run(int) { return 8; }

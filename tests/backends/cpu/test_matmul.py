@@ -4,7 +4,9 @@ import gguf
 import numpy as np
 import pytest
 
+from tandem.backends.cpu import packing
 from tandem.backends.cpu.device import native
+from tandem.checkpoints import types
 from tests.backends.cpu.builders import (
     FLOATS,
     TYPES,
@@ -92,6 +94,36 @@ def test_a_row_has_the_same_bits_in_any_batch(cpu, dtype):
     together = multiply(cpu, x, matrix)
     for rows in [*range(1, 35), 47, 128, 129]:
         np.testing.assert_array_equal(multiply(cpu, x[-rows:], matrix), together[-rows:])
+
+
+def as_integers(cpu, weights, bias=None):
+    bias = np.empty(0, np.float32) if bias is None else bias
+    return packing.pack(cpu, types.ArrayTensor("t", weights), "I16", bias)
+
+
+@pytest.mark.parametrize("width", [5, 256, 301, 1000])
+def test_int16_rounds_no_worse_than_float16_and_alike_in_any_batch(cpu, width):
+    weights, x, [bias] = activations(77, width, 3), activations(270, width), activations(1, 77)
+    x *= np.float32(10.0) ** np.arange(-9, 9, 1 / 15, dtype=np.float32)[:, None]
+    together = multiply(cpu, x, matrix := as_integers(cpu, weights))
+    exact = x.astype(float) @ weights.T
+    halves = activations(270, width).astype("f2").astype(float) @ weights.astype("f2").T
+    error_of_halves = (halves - activations(270, width) @ weights.T).std() / halves.std()
+    assert ((together - exact) / exact.std(1, keepdims=True)).std() < error_of_halves
+    for rows in [*range(1, 20), 129]:
+        np.testing.assert_array_equal(multiply(cpu, x[-rows:], matrix), together[-rows:])
+    np.testing.assert_array_equal(multiply(cpu, 0 * x[:1], as_integers(cpu, weights, bias)), [bias])
+
+
+def test_int16_cannot_overflow_and_hides_nothing_that_is_not_finite(cpu):
+    worst = np.float32([np.ones(600), -np.ones(600), np.eye(600)[7], -np.eye(600)[7]])
+    found = multiply(cpu, worst, as_integers(cpu, worst))
+    np.testing.assert_allclose(found, worst @ worst.T, 1e-3)
+    for bad in np.nan, np.inf:
+        damaged = worst.copy()
+        damaged[1, 300] = bad
+        found = multiply(cpu, damaged, as_integers(cpu, damaged))
+        np.testing.assert_array_equal(np.isfinite(found), np.outer(*[[1, 0, 1, 1]] * 2))
 
 
 @pytest.mark.parametrize("sign", [1, -1])

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tandem.backends.cpu.device import native, open_device
+from tandem.backends.cpu.device import instruction_set, native, open_device
 from tandem.backends.cpu.lowering import Lowering, activation
 from tandem.backends.cpu.packing import PackedWeights
 from tandem.backends.encoder import Encoder, Launch
@@ -16,6 +16,9 @@ from tandem.graph.graph import Graph
 from tandem.graph.nodes import Elementwise, Input, Linear, Node
 from tandem.options import EngineOptions
 
+_SLOWER_THAN_I16 = dict.fromkeys(["avx2", "avx512", "vnni"], ("F32", "F16", "BF16"))
+_SLOWER_THAN_I16 |= dict.fromkeys(["bf16", "amx"], ("F32", "F16"))
+"""By instruction set. An encoder has many rows, so its matmuls are bound by arithmetic."""
 _POOLS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "mean": lambda rows: rows.mean(0),
     "max": lambda rows: rows.max(0),
@@ -28,7 +31,10 @@ _POOLS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 class CpuEncoder(Encoder):
     def __init__(self, device: str, graph: Graph, rows: int, options: EngineOptions) -> None:
         opened, stage = open_device(options.threads), schedule(graph).body
-        self._weights = PackedWeights(opened, [graph], options)
+        # Only for text. On pictures, I16 moved the decoder's logprobs up to five times as far.
+        exact = options.dtype != "auto" or graph.inputs
+        slower = () if exact else _SLOWER_THAN_I16.get(instruction_set(), ())
+        self._weights = PackedWeights(opened, [graph], options, slower)
         self._program = native.Encoder(opened)
         buffer_of = cache(lambda slot: native.Buffer(rows, slot.width))
         no_adapters: Any = None

@@ -1,6 +1,6 @@
 """From a checkpoint's tensors to the native kernels' matrices."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -20,10 +20,18 @@ from tandem.options import EngineOptions
 
 _UNPACKED_AT_ONCE = 1 << 21
 """Weights, few enough to stay in a core's cache."""
+_INT_SLICE, _INT_NORM = 256, 32700
 
 
 class PackedWeights:
-    def __init__(self, device: Any, graphs: Sequence[Graph], options: EngineOptions) -> None:
+    def __init__(
+        self,
+        device: Any,
+        graphs: Sequence[Graph],
+        options: EngineOptions,
+        as_integers: Collection[str] = (),
+    ) -> None:
+        """Matrices of the types `as_integers` are held as I16."""
         biases = self._biases(node for graph in graphs for node in graph.nodes)
         types = {
             tensor: CPU.packed_type(tensor, role, options)
@@ -31,6 +39,9 @@ class PackedWeights:
             for tensor, role in graph.weights.items()
             if role != "vector"
         }
+        for tensor, role in (item for graph in graphs for item in graph.weights.items()):
+            if role == "matrix" and types[tensor] in as_integers:
+                types[tensor] = "I16"
         self._matrices = {
             tensor: pack(device, tensor, packed, biases.get(tensor, self.vector(None)))
             for tensor, packed in types.items()
@@ -77,7 +88,9 @@ def read_for_packing(tensor: Tensor, packed: str) -> Callable[[Any, np.ndarray],
     """
     stored = packed if packed in FLOAT_BYTES else tensor.dtype
     words: dict[str, Any] = {}
-    if packed not in FLOAT_BYTES and tensor.format and stored not in CPU_BLOCK_TYPES:
+    if packed == "I16":
+        stored, values, words = packed, _integer_rows(tensor), {"word_inputs": _INT_SLICE}
+    elif packed not in FLOAT_BYTES and tensor.format and stored not in CPU_BLOCK_TYPES:
         stored, (values, words) = packed, _native_rows(tensor, packed)
     else:
         values = tensor.raw() if stored == tensor.dtype else _converted(tensor, stored)
@@ -108,6 +121,17 @@ def _native_rows(tensor: Tensor, packed: str) -> tuple[np.ndarray, dict[str, Any
     levels = kind.levels if packed.startswith("LEVELS") else ()
     word_inputs = FACTOR_GROUP if kind.factors else kind.group
     return rows, {"word_inputs": word_inputs, "levels": (*levels, *[0] * 16)[:16]}
+
+
+def _integer_rows(tensor: Tensor) -> np.ndarray:
+    """See `csrc/kernels/int16_matmul.h`."""
+    (outputs, inputs), values = tensor.shape, _converted(tensor, "F32").reshape(tensor.shape)
+    slices = _padded(values, -(-inputs // _INT_SLICE) * _INT_SLICE).reshape(outputs, -1, _INT_SLICE)
+    scales = np.sqrt(np.einsum("ijk,ijk->ij", slices, slices)) / np.float32(_INT_NORM)
+    with np.errstate(all="ignore"):  # A scale that is not finite carries that to the results.
+        codes = np.rint(slices * np.where(scales > 1e-19, 1 / scales, 0)[..., None]).astype("i2")
+    codes = codes.reshape(outputs, -1)[:, : -(-inputs // BLOCK) * BLOCK]
+    return np.hstack([codes, scales.view("i2")])
 
 
 def _mxfp4_blocks(q: Quantized) -> np.ndarray:
