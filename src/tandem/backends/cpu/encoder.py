@@ -16,8 +16,8 @@ from tandem.graph.graph import Graph
 from tandem.graph.nodes import Elementwise, Input, Linear, Node
 from tandem.options import EngineOptions
 
-_SLOWER_THAN_I16 = dict.fromkeys(["avx2", "avx512", "vnni"], ("F32", "F16", "BF16"))
-_SLOWER_THAN_I16 |= dict.fromkeys(["bf16", "amx"], ("F32", "F16"))
+_SLOWER_THAN_I16 = dict.fromkeys(["avx2", "avx512", "vnni"], frozenset({"F32", "F16", "BF16"}))
+_SLOWER_THAN_I16 |= dict.fromkeys(["bf16", "amx"], frozenset({"F32", "F16"}))
 """By instruction set. An encoder has many rows, so its matmuls are bound by arithmetic."""
 _POOLS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "mean": lambda rows: rows.mean(0),
