@@ -30,7 +30,9 @@ rm -rf "$build/site/tandem"
 cp -r src/tandem "$build/site"
 cp "$build"/cmake/_native*.so "$build/site/tandem/backends/cpu/_native.so"
 
-# The emulator's own threads and memory would confuse the two tests that read /proc.
+# The emulator's own threads and memory would confuse the two tests that read /proc, and the
+# three ignored files need torch.
 PYTHONHOME=$root/usr PYTHONPATH=$build/site qemu-aarch64 -cpu neoverse-n1 -L "$root" \
   "$root/usr/bin/python3.11" -S -m pytest tests/backends/cpu \
+  --ignore=tests/backends/cpu/test_{families,packing,runner}.py \
   -k "not sleeps_when_idle and not memory_is_taken" "$@"
