@@ -1,5 +1,6 @@
 """Clients that stall, too many of them, and outputs that are full."""
 
+import asyncio
 import http.client
 import json
 import os
@@ -12,6 +13,7 @@ from contextlib import ExitStack, suppress
 import psutil
 import pytest
 
+from tandem.server.connections import Acceptor
 from tests.server.launch import Server, children, eventually
 
 pytestmark = pytest.mark.slow
@@ -50,6 +52,33 @@ def test_requests_that_stop_halfway_time_out(impatient):
         connections = [stack.enter_context(connect(impatient, half)) for half in halves]
         assert {answer(connection)[0] for connection in connections} == {408}
         assert {connection.recv(1) for connection in connections} == {b""}
+
+
+def test_a_connection_that_came_in_a_crowd_is_served_once_that_has_left():
+    async def main():
+        states, left = asyncio.Queue(), asyncio.Event()
+
+        class Connection(asyncio.Protocol):
+            def __init__(self, state):
+                states.put_nowait(state)
+
+            def connection_lost(self, error):
+                self.on_lost(self)
+                left.set()
+
+        acceptor = Acceptor(listening := socket.create_server(("127.0.0.1", 0)), Connection)
+        acceptor._served, address = 1, listening.getsockname()
+        with socket.create_connection(address) as early, socket.create_connection(address):
+            first, second = await states.get(), await states.get()
+            assert not first["is_surplus"]() and second["is_surplus"]()
+            early.close()
+            await left.wait()
+            assert not second["is_surplus"]()
+            left.clear()
+        await left.wait()
+        acceptor.close()
+
+    asyncio.run(asyncio.wait_for(main(), 60))
 
 
 def test_too_many_clients_get_503_and_a_worker_can_still_restart(impatient):

@@ -162,7 +162,7 @@ class App:
     ) -> tuple[Any, int]:
         """The body, and its size."""
         raw = await read_body(request, partial(self._capacity.hold_body, share))
-        if request.scope["state"]["surplus"]:
+        if request.scope["state"]["is_surplus"]():
             message = "the server has as many connections as its limit on open files allows"
             headers = {"Retry-After": "1", "Connection": "close"}
             raise ApiError(503, message, code="too_many_connections", headers=headers)

@@ -98,8 +98,8 @@ class ClientConnection(HttpToolsProtocol):
 class Acceptor:
     """Leaves descriptors for imports, sandboxes and workers that restart.
 
-    The last connections that fit are marked as `surplus` in the ASGI state, to be refused in
-    words. Any more wait in the listening socket's backlog.
+    The last connections that fit are refused in words, for as long as `is_surplus` in the ASGI
+    state says so. Any more wait in the listening socket's backlog.
     """
 
     def __init__(self, listening: socket.socket, make: Callable[[dict], ClientConnection]) -> None:
@@ -140,7 +140,8 @@ class Acceptor:
         self._loop.call_later(0.01, self._listen)
 
     def _adopt(self, accepted: socket.socket) -> None:
-        connection = self._make({"surplus": len(self._open) >= self._served})
+        late = len(self._open) >= self._served
+        connection = self._make({"is_surplus": lambda: late and len(self._open) > self._served})
         connection.on_lost = self._open.__delitem__
         connecting = self._loop.connect_accepted_socket(lambda: connection, accepted)
         self._open[connection] = self._loop.create_task(connecting)

@@ -181,7 +181,7 @@ class _Job:
         """A refusal that is not the row's own doing is no result."""
         while True:
             scope = {"type": "http", "method": "POST", "path": row.url, "headers": []}
-            call, state = _Call(row.body), {"surplus": False, "left": asyncio.Future()}
+            call, state = _Call(row.body), {"is_surplus": lambda: False, "left": asyncio.Future()}
             await self._app({**scope, "state": state}, call.receive, call.send)
             if call.status not in _BUSY:
                 return call
