@@ -146,11 +146,12 @@ def test_a_tier_that_is_slower_than_computing_stays_unused(setup):
 
 
 def test_drafts_pay_by_their_acceptance(setup):
-    def pace(server, acceptance):
-        return tpot(*serve(setup(acceptance), server, [Job(100, 400)], 1))
+    def pace(server, acceptance, **options):
+        return tpot(*serve(setup(acceptance, **options), server, [Job(100, 400)], 1))
 
     local = replace(SINGLE, drafts_locally=True)
     assert pace(local, 0.9) < pace(local, 0.6) < pace(local, 0) == pace(SINGLE, 0)
-    # A drafter elsewhere makes each round, of several tokens, wait for the host.
-    waiting = pace(replace(SINGLE, draft=GPU), 0.9) - pace(local, 0.9)
-    assert GPU.launch_overhead / 17 < waiting < GPU.launch_overhead / 2
+    # A drafter elsewhere makes each round wait for the host.
+    here, elsewhere = (pace(s, 0.9, draft_tokens=4) for s in (local, replace(SINGLE, draft=GPU)))
+    waiting = GPU.launch_overhead / sum(0.9**n for n in range(5))
+    assert elsewhere == pytest.approx(here + waiting, rel=0.01)

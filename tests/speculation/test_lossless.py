@@ -391,8 +391,6 @@ def test_samples_follow_the_target_unless_verification_is_broken(device, tiny_mo
     target, unlike_draft = str(tiny_model("llama")), str(tiny_model("llama-biases-f32"))
     once_in_a_thousand = 16.3  # for three degrees of freedom
     assert distance_from_the_targets_distribution(device, target, unlike_draft) < once_in_a_thousand
-    if device == "cuda":  # Its verification is a kernel. The CPU's run shows that this can fail.
-        return
 
     def trust_every_draft(plan, drawn, verify=executor._verify):
         for entry, first in zip(plan.sampled, executor._first_draws(plan), strict=True):
@@ -401,4 +399,6 @@ def test_samples_follow_the_target_unless_verification_is_broken(device, tiny_mo
         return verify(plan, drawn)
 
     monkeypatch.setattr(executor, "_verify", trust_every_draft)
+    # Or a GPU would verify by itself.
+    monkeypatch.setattr(executor.ModelExecutor, "sample", executor.ModelExecutor._draw)
     assert distance_from_the_targets_distribution(device, target, unlike_draft) > once_in_a_thousand
