@@ -329,6 +329,8 @@ NB_MODULE(_native, m) {
   m.attr("SANITIZED") = kSanitized;
   m.attr("MAX_HEAD_DIM") = kMaxHeadDim;
   m.attr("MAX_THREADS") = kMaxThreads;
+  m.attr("MAX_SLICE") = kMaxSlice;
+  m.attr("INT_NORM") = kIntNorm;
   m.attr("MAX_EXTENT") = kMaxExtent;
   bind_storage(m);
   bind_layers(m);

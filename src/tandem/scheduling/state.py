@@ -94,6 +94,11 @@ class RequestState:
         return self.length > len(self.tokens)
 
     @property
+    def in_two_steps(self) -> bool:
+        """It draws in both the step that was planned last and the one before."""
+        return self.length > len(self.tokens) + 1
+
+    @property
     def skippable_pages(self) -> int:
         """How many blocks may come from the cache: positions whose logits are wanted may not."""
         last = self._groups.last_resume(len(self.tokens))
@@ -108,8 +113,7 @@ class RequestState:
         update.scores = update.scores and update.scores[: accepted + 1]
         update.drafted = drafted
         if self.row is not None:
-            in_next_step = self.length > len(self.tokens) + 1
-            self.replayed = accepted if replays and not in_next_step else 0
+            self.replayed = accepted if replays and not self.in_two_steps else 0
             self.computed += accepted - self.replayed
         self.length += accepted
         return accepted

@@ -126,4 +126,4 @@ class Speculator:
 
     def _can_go_ahead(self, state: RequestState) -> bool:
         """It must be in the step before, or its row may not be on the device yet."""
-        return state.length > len(state.tokens) + 1 and self.drafter.can_go_ahead(state)
+        return state.in_two_steps and self.drafter.can_go_ahead(state)

@@ -20,7 +20,6 @@ from tandem.options import EngineOptions
 
 _UNPACKED_AT_ONCE = 1 << 21
 """Weights, few enough to stay in a core's cache."""
-_INT_SLICE, _INT_NORM = 256, 32700
 
 
 class PackedWeights:
@@ -89,7 +88,7 @@ def read_for_packing(tensor: Tensor, packed: str) -> Callable[[Any, np.ndarray],
     stored = packed if packed in FLOAT_BYTES else tensor.dtype
     words: dict[str, Any] = {}
     if packed == "I16":
-        stored, values, words = packed, _integer_rows(tensor), {"word_inputs": _INT_SLICE}
+        stored, values, words = packed, _integer_rows(tensor), {"word_inputs": native.MAX_SLICE}
     elif packed not in FLOAT_BYTES and tensor.format and stored not in CPU_BLOCK_TYPES:
         stored, (values, words) = packed, _native_rows(tensor, packed)
     else:
@@ -126,8 +125,9 @@ def _native_rows(tensor: Tensor, packed: str) -> tuple[np.ndarray, dict[str, Any
 def _integer_rows(tensor: Tensor) -> np.ndarray:
     """See `csrc/kernels/int16_matmul.h`."""
     (outputs, inputs), values = tensor.shape, _converted(tensor, "F32").reshape(tensor.shape)
-    slices = _padded(values, -(-inputs // _INT_SLICE) * _INT_SLICE).reshape(outputs, -1, _INT_SLICE)
-    scales = np.sqrt(np.einsum("ijk,ijk->ij", slices, slices)) / np.float32(_INT_NORM)
+    size = native.MAX_SLICE
+    slices = _padded(values, -(-inputs // size) * size).reshape(outputs, -1, size)
+    scales = np.sqrt(np.einsum("ijk,ijk->ij", slices, slices)) / np.float32(native.INT_NORM)
     with np.errstate(all="ignore"):  # A scale that is not finite carries that to the results.
         codes = np.rint(slices * np.where(scales > 1e-19, 1 / scales, 0)[..., None]).astype("i2")
     codes = codes.reshape(outputs, -1)[:, : -(-inputs // BLOCK) * BLOCK]

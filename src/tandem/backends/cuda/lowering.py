@@ -174,8 +174,9 @@ class _StageLowering:
 
     def _embedding(self, node: Node | None, **own: Any) -> Launch:
         rows, step = self._kernels.rows, self._kernels.step.tokens
-        unused = dict.fromkeys(["table", "norm", "residual", "normed", "squares", "squares_stride"])
-        unused["lags"] = None
+        unused = dict.fromkeys(
+            ["table", "norm", "lags", "residual", "normed", "squares", "squares_stride"]
+        )
         given: dict[str, Any] = unused | dict.fromkeys(["ropes", "rotations", "slots"], ())
         given |= {"SCALE": 1.0, "HIDDEN": 1, "NORMS": 1, "num_warps": 8} | own
         if isinstance(node, nodes.Embed):
