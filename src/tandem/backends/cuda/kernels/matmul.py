@@ -130,7 +130,7 @@ def one_row_kernel(
     m, first_n = tl.program_id(0) % rows, tl.program_id(0) // rows * N
     ring, row = (), ()
     for first_k in tl.static_range(0, min(STAGES * K, INPUTS), K):
-        ring += (load_tile(weights, first_n, first_k, outputs, INPUTS, N, K, WHOLE_K, False),)
+        ring += (_read_once(weights, first_n, first_k, outputs, INPUTS, N, K),)
     if early:
         start_next_kernel(CHAINED)
     wait_for_inputs(CHAINED)
@@ -151,9 +151,22 @@ def one_row_kernel(
             sums = tl.fma(w[part].to(tl.float32), given, sums)
         if (step + STAGES) * K < INPUTS:
             ahead = (step + STAGES) * K
-            ring += (load_tile(weights, first_n, ahead, outputs, INPUTS, N, K, WHOLE_K, False),)
+            ring += (_read_once(weights, first_n, ahead, outputs, INPUTS, N, K),)
     total = tl.sum(sums, 1)[None, :] * (2.0**20 if PARTS == 2 else 1.0)
     FINISH(total, first_n, place, linear, operands, epilogue)
+
+
+@triton.jit
+def _read_once(
+    weights, first_n, first_k, outputs, INPUTS: tl.constexpr, N: tl.constexpr, K: tl.constexpr
+):
+    """A tile of weights that L2 drops first, so that it keeps what the next step needs again."""
+    n, k = first_n + tl.arange(0, N), tl.arange(0, K)
+    inside = (n < outputs)[:, None]
+    if INPUTS % K:
+        inside &= (k < INPUTS - first_k)[None, :]
+    pointers = weights + n.to(tl.int64)[:, None] * INPUTS + k[None, :]
+    return tl.load(pointers + first_k, inside, 0.0, eviction_policy="evict_first")
 
 
 @triton.jit
