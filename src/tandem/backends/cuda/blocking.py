@@ -61,6 +61,7 @@ class Blockings:
             wide = replace(wide, rows=max(wide.rows, least_rows))
         elif dims <= 64 and gpu.hopper:  # Few enough registers for two blocks a processor.
             wide = Blocking(max(128, least_rows), 64, 8, stages, registers=128, per_processor=2)
+            split = Blocking(max(64, least_rows), 128, 4, stages, per_processor=2)
         elif gpu.hopper and not exact:  # The exact form would spill.
             wide, split = Blocking(256, 64, 16, stages), Blocking(128, 128, 8, 3)
         split = split or wide
