@@ -39,6 +39,8 @@ class Sizes:
     state_per_warp: int = 2048
     delta_registers: int | None = 128
     """Few enough for two blocks a processor, so that one loads while the other stores."""
+    heads_ahead: int = 128
+    """How far ahead states are fetched into L2: about a head for each processor."""
     chunk: int = 64
     least_chunked: int = 16
     """A shorter run goes token by token."""
@@ -138,6 +140,7 @@ class Recurrence:
         warps = min(max(floats // sizes.state_per_warp, 1), 16)
         scanned = min(max(lines, 16), sizes.scan_lines)
         own: dict[str, Any] = {"num_warps": warps, "maxnreg": sizes.delta_registers}
+        own["AHEAD"] = sizes.heads_ahead // spec.value_heads
 
         def run(tokens: int, mix: Mix) -> None:
             most_runs = min(tokens, len(self._rows.data))

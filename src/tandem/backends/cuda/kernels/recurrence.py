@@ -11,7 +11,12 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tandem.backends.cuda.kernels.common import activate, start_next_kernel, wait_for_inputs
+from tandem.backends.cuda.kernels.common import (
+    activate,
+    prefetch,
+    start_next_kernel,
+    wait_for_inputs,
+)
 from tandem.backends.cuda.layout import ITEM_FIELDS
 
 SLICE = tl.constexpr(32)
@@ -182,8 +187,11 @@ def _dot_slices(a, b, zeros=None):
 
 
 @triton.jit(do_not_specialize=["section"])
-def delta_kernel(step, section, states, rule, CHAINED: tl.constexpr):
-    """A block holds one head's state in its registers, and takes the run's tokens in turn."""
+def delta_kernel(step, section, states, rule, AHEAD: tl.constexpr, CHAINED: tl.constexpr):
+    """A block holds one head's state in its registers, and takes the run's tokens in turn.
+
+    It also sends for the state of the run so many `AHEAD`, or memory would idle while it computes.
+    """
     KEY_DIM: tl.constexpr = rule.KEY_DIM
     VALUE_DIM: tl.constexpr = rule.VALUE_DIM
     start_next_kernel(CHAINED)
@@ -198,6 +206,10 @@ def delta_kernel(step, section, states, rule, CHAINED: tl.constexpr):
     inside = dims < VALUE_DIM
     state = _read_slices(source + dims * KEY_DIM, inside & resumes, KEY_DIM)
     norm = tl.load(rule.norm + dims, inside, 0.0)
+    if CHAINED and AHEAD:
+        follows, later = find_item(step, section, tl.program_id(1) + AHEAD)
+        if follows:
+            prefetch(find_state(states, later, head)[0], VALUE_DIM * KEY_DIM // 4 * 4)
     wait_for_inputs(CHAINED)
     tl.debug_barrier()
 
