@@ -235,12 +235,13 @@ class Matmuls:
         elif beside_adapters:
             more["BESIDE_ADAPTERS"] = True
 
-        def source(values: torch.Tensor, lines: int, height: int) -> Any:
+        def source(values: torch.Tensor, height: int) -> Any:
             if not bulk or isinstance(values, tuple):
                 return values
-            return TensorDescriptor(values, [lines, inputs], [inputs, 1], [height, tile.k])
+            # Rows past the step's are never stored, and reading them is faster than filling zeros.
+            return TensorDescriptor(values, [len(values), inputs], [inputs, 1], [height, tile.k])
 
-        bands = [source(x, rows, height) for height in tile.bands]
+        bands = [source(x, height) for height in tile.bands]
         row_tiles, sweep = triton.cdiv(rows, tile.m), matmul.ROW_TILES_PER_SWEEP.value
         grid = min(row_tiles, sweep) * triton.cdiv(outputs, tile.n), triton.cdiv(row_tiles, sweep)
         self._launch(
@@ -248,7 +249,7 @@ class Matmuls:
             (*grid, triton.cdiv(inputs, tile.span(inputs))),
             *bands,
             *[None] * (MOST_BANDS - len(bands)),
-            source(weights, outputs, tile.n),
+            source(weights, tile.n),
             rows,
             outputs,
             inputs,
