@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 from tandem.backends.cuda.attention import Mix
 from tandem.backends.cuda.launch import Gpu, Launcher
 from tandem.backends.cuda.matmuls import Epilogue, Matmuls
-from tandem.backends.cuda.tiles import Tile, TileChoice
+from tandem.backends.cuda.tiles import _SHIPPED, Tile, TileChoice, read_table
 from tandem.backends.cuda.weights import PackedWeights, pair_rotated_dims
 from tandem.backends.weight_types import CPU_BLOCK_TYPES
 from tandem.checkpoints.types import ArrayTensor
@@ -69,6 +69,19 @@ def test_every_format_in_every_kernel(gpu, tmp_path, kind):
     for rows, choice in CHOICES.values():
         if rows > 1 or tensor.shape[1] % 32 == 0:
             bench.check(matrix, tensor.floats(), rows, choice)
+
+
+@pytest.mark.parametrize("kind", ["Q4_K", "Q6_K", "w4a16-zeros"])
+def test_every_tile_that_ships(gpu, tmp_path, kind):
+    bench, tensor = Bench(gpu), any_matrix(kind, tmp_path, 136, 8192)
+    if not bench.launch.gpu.hopper:
+        pytest.skip("they are Hopper's")
+    matrix, shipped = bench.linear(tensor), read_table(_SHIPPED)
+    ours = [shipped[shape] for shape in shipped if shape.layout == matrix.values.layout.name]
+    tiles = {tile for own in ours for each in own.values() for tile in (each.tile, each.split)}
+    assert tiles
+    for tile in tiles - {None}:
+        bench.check(matrix, tensor.floats(), max(tile.m - 3, 1), TileChoice(WIDE, False, tile))
 
 
 @pytest.mark.parametrize("kind", ["Q4_K", "Q6_K", "awq"])

@@ -77,3 +77,12 @@ def test_inputs_that_end_within_a_block_get_no_packed_tile_of_one_row(card):
     for inputs, whole in (4096, True), (200, False):
         split = Tiles(card).choose(MatmulShape("add", 4096, inputs, False, "int4/32"), 1).split
         assert (split is not None and split.m == 1) == whole
+
+
+@pytest.mark.parametrize("layout", ["int4/32", "int4/128", "int8/32"])
+def test_a_batch_is_never_padded_to_twice_its_rows_in_packed_tiles(card, layout):
+    chooser, shape = Tiles(card), MatmulShape("gated", 28672, 4096, False, layout)
+    for rows in range(17, 257):
+        choice = chooser.choose(shape, rows)
+        height = (choice.split or choice.tile).m
+        assert -(-rows // height) * height < 2 * rows

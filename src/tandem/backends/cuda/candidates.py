@@ -18,7 +18,7 @@ _PACKED = {
     32: ((64, 256, 4, 3), (64, 256, 4, 4), (128, 256, 4, 3), (64, 128, 4, 4)),
     64: ((64, 128, 4, 3), (64, 256, 4, 3), (128, 128, 8, 4)),
     128: ((64, 128, 4, 3), (128, 64, 4, 4), (64, 64, 4, 4)),
-    256: ((64, 64, 4, 3), (128, 128, 8, 3)),
+    256: ((64, 64, 4, 3), (128, 128, 8, 3), (128, 64, 8, 4)),
 }
 """By the most rows of a tile: the outputs, inputs, warps and stages that won a wider search."""
 
@@ -65,7 +65,7 @@ def candidates(gpu: Gpu, shape: MatmulShape, rows: int) -> Iterator[Tile]:
 
 def _packed_tiles(gpu: Gpu, shape: MatmulShape, rows: int) -> Iterator[Tile]:
     """Unpacked weights are on the left. Splits need no kernel of their own, so many are tried."""
-    for m in (packed_height(rows), 256) if rows > 192 else (packed_height(rows),):
+    for m in (packed_height(rows), 256) if rows > 256 else (packed_height(rows),):
         for n, k, warps, stages in next(kinds for most, kinds in _PACKED.items() if m <= most):
             blocks, bulk = _Cut(m, n).blocks(shape, rows), m > 32 or (n, stages) != (64, 3)
             few = blocks < 1.5 * gpu.processors and shape.epilogue != "store" and rows <= 512

@@ -40,6 +40,8 @@ ROW_CLASSES = (
     8192,
 )
 """A row count takes the choice of the first class that holds it, or else of the last."""
+_PACKED_HEIGHTS = (16, 32, 64, 96, 128, 160, 192, 256)
+"""Those between are slower than the next of these."""
 _SHIPPED = Path(__file__).with_name("hopper_tiles.json")
 
 
@@ -135,8 +137,9 @@ class Tiles:
         rows, choices = row_class(rows), self.in_use[shape]
         if shape.layout:
             # A similar shape's tile of one row would read past inputs that end within a block.
-            measured = None if shape.inputs % 32 else choices.get(rows)
-            return measured or self._packed_by_rule(shape, rows)
+            choices = {} if shape.inputs % 32 else choices
+            padded = choices.get(packed_height(rows)) if 1 < rows <= _PACKED_HEIGHTS[-1] else None
+            return choices.get(rows) or padded or self._packed_by_rule(shape, rows)
         nearest = min((most for most in choices if most >= rows), default=None)
         return choices[nearest] if nearest else self._by_rule(shape, rows)
 
@@ -167,8 +170,9 @@ class Tiles:
 
     def _packed_by_rule(self, shape: MatmulShape, rows: int) -> TileChoice:
         """A block unpacks and multiplies in turn, so each processor needs several to stay busy."""
-        hopper, m = self._gpu.hopper, packed_height(rows)
-        k = (256 if m <= 32 else 128) // (1 if hopper else 2)
+        hopper = self._gpu.hopper
+        m = packed_height(rows, 256 if hopper else 128)
+        k = (256 if m <= 32 else 128 if m <= 128 else 64) // (1 if hopper else 2)
         tile = Tile(m, 64, k, 4, 3, transposed=True, bulk=hopper and m > 32)
         if rows == 1 and shape.inputs % 32 == 0:
             return TileChoice(tile, False, packed_row_tile(shape.inputs))
@@ -180,10 +184,9 @@ class Tiles:
         return TileChoice(tile, cublas=rows > 512)
 
 
-def packed_height(rows: int) -> int:
-    """Of tiles that share the rows evenly, with at most 128 each."""
-    pieces = triton.cdiv(rows, 128)
-    return max(rows, 8) if rows <= 32 else triton.cdiv(rows, 16 * pieces) * 16
+def packed_height(rows: int, most: int = 256) -> int:
+    """One tile for all the rows if they fit, since each tile unpacks the weights again."""
+    return min((height for height in _PACKED_HEIGHTS if rows <= height <= most), default=128)
 
 
 def packed_row_tile(inputs: int) -> Tile:
