@@ -341,6 +341,8 @@ def distance_from_the_targets_distribution(device, target, draft):
         sum(p * chances([*prompt, t]) for p, t in zip(firsts, allowed, strict=True)) * samples
     )
     engine = start(target, device, draft_model=draft, draft_tokens=1, max_num_batched_tokens=128)
+    # While rounds go ahead, a newcomer's second token has no draft.
+    engine.speculator.drafter.can_go_ahead = lambda state: False
     for seed in range(samples):
         sampling = Sampling(temperature=0.5, seed=seed, logit_bias=bias)
         engine.add(
