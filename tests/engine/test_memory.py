@@ -128,7 +128,7 @@ def test_a_mixture_keeps_as_many_experts_as_leave_a_useful_context(tmp_path, opt
 
     def context_after_loading(share):
         plan = plan_for(folder, CUDA, card, gpu_experts=share, **options)
-        return replace(plan, fixed_bytes=plan.fixed_bytes + 400 * 2**20).longest_context
+        return replace(plan, fixed_bytes=plan.fixed_bytes + 465 * 2**20).longest_context
 
     assert 0.2 < share < 0.6 and context_after_loading(share) > useful - 2048  # One expert's room.
     assert context_after_loading(share + 0.02) < useful
