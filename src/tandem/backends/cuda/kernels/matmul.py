@@ -130,7 +130,7 @@ def one_row_kernel(
     m, first_n = tl.program_id(0) % rows, tl.program_id(0) // rows * N
     ring, row = (), ()
     for first_k in tl.static_range(0, min(STAGES * K, INPUTS), K):
-        ring += (_read_once(weights, first_n, first_k, outputs, INPUTS, N, K),)
+        ring += (load_tile(weights, first_n, first_k, outputs, INPUTS, N, K, WHOLE_K, ONCE=True),)
     if early:
         start_next_kernel(CHAINED)
     wait_for_inputs(CHAINED)
@@ -151,22 +151,9 @@ def one_row_kernel(
             sums = tl.fma(w[part].to(tl.float32), given, sums)
         if (step + STAGES) * K < INPUTS:
             ahead = (step + STAGES) * K
-            ring += (_read_once(weights, first_n, ahead, outputs, INPUTS, N, K),)
+            ring += (load_tile(weights, first_n, ahead, outputs, INPUTS, N, K, WHOLE_K, ONCE=True),)
     total = tl.sum(sums, 1)[None, :] * (2.0**20 if PARTS == 2 else 1.0)
     FINISH(total, first_n, place, linear, operands, epilogue)
-
-
-@triton.jit
-def _read_once(
-    weights, first_n, first_k, outputs, INPUTS: tl.constexpr, N: tl.constexpr, K: tl.constexpr
-):
-    """A tile of weights that L2 drops first, so that it keeps what the next step needs again."""
-    n, k = first_n + tl.arange(0, N), tl.arange(0, K)
-    inside = (n < outputs)[:, None]
-    if INPUTS % K:
-        inside &= (k < INPUTS - first_k)[None, :]
-    pointers = weights + n.to(tl.int64)[:, None] * INPUTS + k[None, :]
-    return tl.load(pointers + first_k, inside, 0.0, eviction_policy="evict_first")
 
 
 @triton.jit
@@ -269,8 +256,10 @@ def load_tile(
     LINES: tl.constexpr,
     K: tl.constexpr,
     WHOLE_K: tl.constexpr,
-    BULK: tl.constexpr,
+    BULK: tl.constexpr = False,
+    ONCE: tl.constexpr = False,
 ):
+    """L2 drops what is read `ONCE` first, and so keeps what the next step needs again."""
     if BULK:
         tile = matrix.load([first_line, first_k])
     else:
@@ -279,7 +268,9 @@ def load_tile(
         if not WHOLE_K:
             inside &= (k < inputs - first_k)[None, :]
         pointers = matrix + line.to(tl.int64)[:, None] * inputs + k[None, :]
-        tile = tl.load(pointers + first_k, inside, 0.0)
+        tile = tl.load(
+            pointers + first_k, inside, 0.0, eviction_policy="evict_first" if ONCE else ""
+        )
     return tile
 
 
