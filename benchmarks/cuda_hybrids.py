@@ -56,6 +56,7 @@ RECURRENCE_TRIALS = {
     "convolved_columns": 1024,
     "state_per_warp": 1024,
     "delta_registers": None,
+    "heads_ahead": 0,
     "chunk": 32,
     "least_chunked": 33,
     "scan_lines": 32,
