@@ -29,6 +29,7 @@ from tandem.backends.cuda.program import CudaProgram
 from tandem.backends.cuda.tiles import Tile
 from tandem.backends.cuda.tuning import time_graph
 from tandem.backends.cuda.weights import Matrix
+from tandem.backends.cuda.workspace import Workspace
 
 ROWS = (1, 2, 4, 16, 64, 256, 1024, 8192)
 RANDOM = np.random.default_rng(0)
@@ -62,7 +63,9 @@ def layer(sizes: Sizes, sweep: bool) -> None:
     x, residual, normed = (normal(ROWS[-1], hidden) * hidden**0.5 for _ in range(3))
     marks, squares = (x.new_zeros(len(x), dtype=dtype) for dtype in (torch.int32, torch.float64))
     add = Epilogue("add", (residual, x[0].float(), normed, squares))
-    experts = Experts(launch, Matmuls(launch, x.new_empty(0), False), len(x), sizes)
+    experts = Experts(
+        launch, Matmuls(launch, x.new_empty(0), False), Workspace(x.device), len(x), sizes
+    )
 
     def run(rows: int) -> None:
         for mixture in mixtures:

@@ -19,6 +19,7 @@ from tests.support.oracle import random_tokens
 from tests.support.tiny import RECIPES, VOCAB, build_tiny
 
 ROWS = 16
+WIDE = 20_000
 REAL_IDS = 970
 """The rest of the vocabulary is padding."""
 TWINS = 485
@@ -294,6 +295,23 @@ def test_processed_logits_are_those_that_were_drawn_from(tied_logits):
         logprob = raw[row, sampled.token_ids[row]] - np.logaddexp.reduce(raw[row])
         assert sampled.scores.logprobs[row] == pytest.approx(logprob, abs=1e-3)
     assert np.isfinite(scored[3]).sum() == 6  # The fifth likeliest has a twin.
+
+
+def test_filters_that_keep_few_or_most_of_a_wide_vocabulary(device, tmp_path):
+    build_tiny(replace(RECIPES["llama"], options={"vocab_size": WIDE})).save_pretrained(tmp_path)
+    driver, history = Driver(tmp_path, device, rows=4), [5, 6]
+    filters = {"top_k": 15_000}, {"top_k": 50}, {"top_p": 0.9}, {"top_k": 9000, "top_p": 0.6}
+    settings = [Sampling(temperature=2.0, **each) for each in filters]
+    for row, sampling in enumerate(settings):
+        driver.join(row, history, sampling, room=1)
+    places = driver.forward([(row, 0, 2) for row in range(4)])[1::2]
+    raw = driver.logits(places)
+    driver.program.sample(driver.wanted(places), {}, 0, range(4))()
+    found = np.isfinite(driver.program.scored_logits([0, 1, 2, 3])()).sum(1)
+    for logits, sampling in zip(raw, settings, strict=True):
+        process(logits, Row(np.array(history), None, 2, sampling), 2, None, WIDE)
+    assert found[:2].tolist() == [15_000, 50]
+    np.testing.assert_allclose(found, np.isfinite(raw).sum(1), atol=1)
 
 
 @pytest.mark.parametrize("top", [0, 5])

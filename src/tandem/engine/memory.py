@@ -22,9 +22,8 @@ _GRAPH_BYTES = 2**29
 """Left free on a GPU for graphs, kernels and cuBLAS, which come after the KV pool."""
 _CONTEXT_BYTES = 600 * 2**20
 """The most that CUDA itself has taken for this process by the time that it plans."""
-_WORKSPACE_BYTES = 480 * 2**20
-"""The kernels' own, which no graph shows: up to 465 MiB beside experts on the host. The KV cache
-gives way to it, and experts cannot."""
+_UNSEEN_BYTES = 336 * 2**20
+"""The kernels' own, which no graph shows. The KV cache gives way to it, and experts cannot."""
 _LEAST_CONTEXT, _USEFUL_CONTEXT = 4096, 16384
 """A model that leaves a GPU room for less than the first is spread, until it has the second."""
 _PANEL_PADDING = 1.02
@@ -72,10 +71,15 @@ class Resident:
     def fixed_bytes(self, kind: BackendKind) -> float:
         """Of its weights and buffers."""
         costs, limits = self.costs(kind), self.limits
-        # On a GPU values are 16 bits, and the sampler keeps three copies of the logits.
-        value_bytes, logit_bytes = (2, 12) if kind is CUDA else (4, 4)
-        logits = limits.logit_rows * vocab_size([self.graph]) * logit_bytes
-        buffers = limits.step_tokens * costs.token_values * value_bytes + logits
+        values, logits = (
+            limits.step_tokens * costs.token_values,
+            limits.logit_rows * vocab_size([self.graph]),
+        )
+        scratch = limits.step_tokens * costs.scratch_values
+        if kind is CUDA:  # The sampler's copies of the logits take turns with the scratch.
+            buffers = 2 * values + max(2 * scratch, 9 * logits)
+        else:
+            buffers = 4 * (values + scratch + logits)
         return self.weight_bytes(kind, costs) + buffers
 
     @property
@@ -130,7 +134,7 @@ class MemoryPlan:
         except OptionError:  # It has no experts, or the host cannot compute them.
             return self
         cache = self.groups.pages_to_run(first.useful_context) * self.page_bytes
-        room = self.allowed_bytes - none.fixed_bytes - _WORKSPACE_BYTES
+        room = self.allowed_bytes - none.fixed_bytes - _UNSEEN_BYTES
         room -= first.options.kv_cache_memory_bytes or cache
         hundredths = int(99 * room / max(most.fixed_bytes - none.fixed_bytes, 1))
         return with_share(min(max(hundredths, 0), 99) / 100)

@@ -26,6 +26,8 @@ class Costs:
     """Attention's, for one query and one key in every layer."""
     token_values: int
     """In a step's buffers, for each token."""
+    scratch_values: int
+    """The most that one operation needs beside those, for each token."""
     width: int
     """The residual's."""
 
@@ -50,8 +52,8 @@ class Costs:
             logit_flops=_flops(plan.tail.ops),
             pair_flops=4 * sum(node.width for node in graph.attention),
             token_values=sum(slot.width for slot in set(plan.body.slots.values()))
-            + max(_scratch(op.node) for op in plan.body.ops)
             + max(deltas, default=0),
+            scratch_values=max(_scratch(op.node) for op in plan.body.ops),
             width=next(n for n in graph.nodes if n is not graph.inputs.get(ADAPTERS)).width,
         )
 

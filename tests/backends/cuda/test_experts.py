@@ -13,6 +13,7 @@ from tandem.backends.cuda.launch import Gpu, Launcher
 from tandem.backends.cuda.matmuls import Epilogue, Matmuls, Unfinished
 from tandem.backends.cuda.packing import Packed, quantize
 from tandem.backends.cuda.weights import Matrix
+from tandem.backends.cuda.workspace import Workspace
 from tandem.checkpoints.quantized import Q4_0
 
 EPSILON, FACTOR = 1e-5, 0.7
@@ -61,7 +62,8 @@ class Layer:
         self.marks = torch.zeros(ROWS, 2, dtype=torch.int32, device=device)
         matmuls = Matmuls(launch, self.x.new_empty(0), in_order)
         self.sizes = Sizes(experts, top_k, ffn, hidden)
-        self.experts = Experts(launch, matmuls, ROWS, self.sizes)
+        self.workspace = Workspace(device)
+        self.experts = Experts(launch, matmuls, self.workspace, ROWS, self.sizes)
 
     def run(self, rows):
         """The residual, the same times the next norm's weight, and its sums of squares."""
@@ -69,6 +71,7 @@ class Layer:
         squares = torch.zeros_like(self.squares)
         unfinished = Unfinished(self.squares, EPSILON)
         add = Epilogue("add", (residual, self.norm, normed, squares), unfinished, factor=FACTOR)
+        self.workspace.bytes.fill_(255)  # NaN, as another operation may leave.
         self.experts.run(self.x, rows, self.marks[:, 0], self.mixture, add)
         assert torch.equal(residual[rows:], self.residual[rows:]) and not normed[rows:].any()
         return residual[:rows], normed[:rows], squares[:rows]

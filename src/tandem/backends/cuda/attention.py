@@ -18,6 +18,7 @@ from tandem.backends.cuda.launch import Launcher
 from tandem.backends.cuda.pool import Pool
 from tandem.backends.cuda.rows import Rows
 from tandem.backends.cuda.step import NO_ITEMS, Step, count_within, pieces
+from tandem.backends.cuda.workspace import Workspace
 from tandem.graph import nodes
 from tandem.messages import MAX_DRAFT_TOKENS
 
@@ -152,7 +153,14 @@ def _split(wide: np.ndarray, span: int) -> tuple[np.ndarray, np.ndarray]:
 
 class Attention:
     def __init__(
-        self, launch: Launcher, step: Step, rows: Rows, pool: Pool, limits: Limits, exact: bool
+        self,
+        launch: Launcher,
+        step: Step,
+        rows: Rows,
+        pool: Pool,
+        workspace: Workspace,
+        limits: Limits,
+        exact: bool,
     ) -> None:
         self._launch, self._step, self._rows, self._pool = launch, step, rows, pool
         gpu, specs = launch.gpu, [node.spec for node in pool.layers]
@@ -175,7 +183,7 @@ class Attention:
         """The token counts whose runs may be split. More would fill most of the GPU anyway."""
 
         floats = max((spec.heads * (padded_dims(spec.head_dim) + 8) for spec in specs), default=0)
-        self._partials = torch.empty(_SLOTS * floats, device=gpu.device)
+        [self._partials] = workspace.take((torch.float32, _SLOTS * floats))
 
     def describe(
         self, runs: np.ndarray, slack: np.ndarray | None = None

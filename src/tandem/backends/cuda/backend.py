@@ -31,6 +31,7 @@ from tandem.backends.cuda.rows import Rows
 from tandem.backends.cuda.sampler import Sampler
 from tandem.backends.cuda.step import Step
 from tandem.backends.cuda.weights import PackedWeights
+from tandem.backends.cuda.workspace import Workspace
 from tandem.backends.host_experts import HostExperts
 from tandem.backends.pages import Copy, PageLayout
 from tandem.graph import nodes
@@ -135,14 +136,16 @@ def _open_kernels(
 ) -> Kernels:
     device, step = launch.gpu.device, Step(launch.gpu, limits)
     rows = Rows(launch, limits, pool.layout.table_lengths(pool.kv_dtype, limits.context))
-    shared = launch, step, rows, pool, limits, options.deterministic
+    workspace = Workspace(device)
+    shared = launch, step, rows, pool, workspace, limits, options.deterministic
     attention, recurrence = Attention(*shared), Recurrence(*shared)
     size = max(_scratch_size(graph, limits) for graph in graphs)
-    scratch = torch.zeros(size, dtype=torch.bfloat16, device=device)
+    [scratch] = workspace.take((torch.bfloat16, size))
     norms = max(sum(isinstance(node, nodes.Norm) for node in graph.nodes) for graph in graphs)
     matmuls = Matmuls(launch, scratch, options.deterministic)
     places = Places(pool.layout, rows, limits)
-    sampler = Sampler(launch, vocab_size(graphs), limits, rows, step.tokens)
+    sampler = Sampler(launch, workspace, vocab_size(graphs), limits, rows, step.tokens)
+    most_rows = max(limits.step_tokens, limits.logit_rows)
     return Kernels(
         launch,
         step,
@@ -153,7 +156,7 @@ def _open_kernels(
         attention,
         recurrence,
         matmuls,
-        cache(partial(Experts, launch, matmuls, max(limits.step_tokens, limits.logit_rows))),
+        cache(partial(Experts, launch, matmuls, workspace, most_rows)),
         hosted,
         sampler,
         Drafts(launch, step, rows, sampler),

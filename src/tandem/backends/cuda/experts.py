@@ -19,6 +19,7 @@ from tandem.backends.cuda.matmuls import Epilogue, Matmuls, Unfinished, gating, 
 from tandem.backends.cuda.packing import Packed
 from tandem.backends.cuda.tiles import Tile, most_tiles, packed_row_tile, row_class
 from tandem.backends.cuda.weights import Matrix
+from tandem.backends.cuda.workspace import Workspace
 from tandem.graph.nodes import Glu
 
 _tile = partial(Tile, transposed=True)
@@ -102,8 +103,10 @@ class _Half(NamedTuple):
 class Experts:
     """Holds the buffers, for so many rows, of all layers with these sizes."""
 
-    def __init__(self, launch: Launcher, matmuls: Matmuls, rows: int, sizes: Sizes) -> None:
-        def zeros(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+    def __init__(
+        self, launch: Launcher, matmuls: Matmuls, workspace: Workspace, rows: int, sizes: Sizes
+    ) -> None:
+        def zeros(*shape: int, dtype: torch.dtype) -> torch.Tensor:
             return torch.zeros(shape, dtype=dtype, device=launch.gpu.device)
 
         self._launch, self._matmuls, self._sizes = launch, matmuls, sizes
@@ -112,7 +115,9 @@ class Experts:
         self._groups = counts, zeros(sizes.experts, rows, dtype=torch.int32), rows
         pairs = rows * sizes.top_k
         self._pair_weights = zeros(pairs, dtype=torch.float32)
-        self._gated, self._results = zeros(pairs, sizes.ffn), zeros(pairs, sizes.outputs)
+        self._gated, self._results = workspace.take(
+            (torch.bfloat16, pairs, sizes.ffn), (torch.bfloat16, pairs, sizes.outputs)
+        )
 
     def run(
         self,

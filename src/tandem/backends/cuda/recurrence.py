@@ -23,6 +23,7 @@ from tandem.backends.cuda.pool import Pool
 from tandem.backends.cuda.rows import Rows
 from tandem.backends.cuda.step import Step, count_within, pieces
 from tandem.backends.cuda.weights import PackedWeights
+from tandem.backends.cuda.workspace import Workspace
 from tandem.graph import nodes
 from tandem.graph.nodes import Node
 
@@ -55,7 +56,14 @@ class Sizes:
 
 class Recurrence:
     def __init__(
-        self, launch: Launcher, step: Step, rows: Rows, pool: Pool, limits: Limits, exact: bool
+        self,
+        launch: Launcher,
+        step: Step,
+        rows: Rows,
+        pool: Pool,
+        workspace: Workspace,
+        limits: Limits,
+        exact: bool,
     ) -> None:
         """Chunks round otherwise than single tokens do, so an `exact` backend uses none."""
         self._launch, self._step, self._rows, self._pool = launch, step, rows, pool
@@ -73,10 +81,10 @@ class Recurrence:
             step.add_list(limits.step_tokens if self._places else 0) for _ in range(4)
         )
         heads = max(shape[0] for shape in shapes) if self._chunked else 0
-        shape, device = (self._most_chunks(limits.step_tokens), heads), launch.gpu.device
-        self._scratch = (
-            torch.empty(*shape, 2, sizes.chunk, sizes.chunk, dtype=torch.bfloat16, device=device),
-            torch.empty(*shape, FACTORS.value, sizes.chunk, device=device),
+        shape = self._most_chunks(limits.step_tokens), heads
+        self._scratch = workspace.take(
+            (torch.bfloat16, *shape, 2, sizes.chunk, sizes.chunk),
+            (torch.float32, *shape, FACTORS.value, sizes.chunk),
         )
 
     def describe(

@@ -11,12 +11,19 @@ from tandem.backends.cuda import layout
 from tandem.backends.cuda.kernels import sampling
 from tandem.backends.cuda.launch import Launcher
 from tandem.backends.cuda.rows import Rows
+from tandem.backends.cuda.workspace import Workspace
 from tandem.messages import MAX_TOP_LOGPROBS
 
 
 class Sampler:
     def __init__(
-        self, launch: Launcher, vocab_size: int, limits: Limits, rows: Rows, step: torch.Tensor
+        self,
+        launch: Launcher,
+        workspace: Workspace,
+        vocab_size: int,
+        limits: Limits,
+        rows: Rows,
+        step: torch.Tensor,
     ) -> None:
         self._launch, self._rows = launch, rows
         self._all_ids, self._vocab = vocab_size, limits.sampled_vocab
@@ -27,8 +34,10 @@ class Sampler:
             return torch.zeros(limits.logit_rows, *shape, dtype=dtype, device=launch.gpu.device)
 
         self.positions = for_each(layout.POSITION_FIELDS.value) - 1
-        self.logits, self._adjusted, self._scratch = (
-            for_each(self._stride, dtype=torch.float32) for _ in range(3)
+        # The logits come last, clear of the raw sums that the head's matmul may make them from.
+        widths = self._stride, max(self._stride // 128 * 32, sampling.BLOCK.value), self._stride
+        self._adjusted, self._scratch, self.logits = workspace.take(
+            *((torch.float32, limits.logit_rows, width) for width in widths)
         )
         self.token_ids, self.replaced = for_each(), for_each()
         self._masks = for_each(self._stride // 32)
@@ -78,6 +87,7 @@ class Sampler:
             batch,
             *logits,
             self._scratch,
+            self._scratch.stride(0),
             cutoffs,
             vocab,
             num_warps=16,

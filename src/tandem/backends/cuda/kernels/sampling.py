@@ -137,15 +137,20 @@ def _highest_cutoff(values, count, needed, largest, coldness):
 
 
 @triton.jit
-def cutoff_kernel(batch, logits, adjusted, stride, scratch, cutoffs, vocab, CHAINED: tl.constexpr):
-    """The lowest logit that top-k, top-p and min-p keep. One block per logit position."""
+def cutoff_kernel(
+    batch, logits, adjusted, stride, scratch, room, cutoffs, vocab, CHAINED: tl.constexpr
+):
+    """The lowest logit that top-k, top-p and min-p keep. One block per logit position.
+
+    Where more can reach it than `scratch` has `room` for, they are searched where they lie.
+    """
     real, row, _, mask = _open_position(batch, CHAINED)
     temperature, top_k = _setting(row, layout.TEMPERATURE), tl.load(row + layout.TOP_K)
     top_p, min_p = _setting(row, layout.TOP_P), _setting(row, layout.MIN_P)
     cutoff = tl.full([], NEVER, tl.float32)
     if real & (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0)):
         logits = _final_logits(row, mask, logits, adjusted, stride)
-        scratch += tl.program_id(0).to(tl.int64) * stride
+        scratch += tl.program_id(0).to(tl.int64) * room
         lanes, coldness = tl.arange(0, BLOCK), 1 / temperature
         lane_peaks = tl.full([BLOCK], NEVER, tl.float32)
         for first in range(0, vocab, BLOCK):
@@ -170,15 +175,18 @@ def cutoff_kernel(batch, logits, adjusted, stride, scratch, cutoffs, vocab, CHAI
             for first in range(0, vocab, BLOCK):
                 block = tl.load(logits + first + lanes, first + lanes < vocab, NEVER)
                 kept = (block >= cutoff) & (block > NEVER)
-                tl.store(scratch + count + tl.cumsum(kept.to(tl.int32)) - 1, block, kept)
+                places = count + tl.cumsum(kept.to(tl.int32)) - 1
+                tl.store(scratch + places, block, kept & (places < room))
                 count += tl.sum(kept.to(tl.int32))
             tl.debug_barrier()
+            values = tl.multiple_of(tl.where(count > room, logits, scratch), 16)
+            count = tl.where(count > room, vocab, count)
             if top_k > 0:
-                cutoff = _highest_cutoff(scratch, count, top_k, largest, 0.0)
-                mass = _weight_from(scratch, count, cutoff, largest, coldness)
+                cutoff = _highest_cutoff(values, count, top_k, largest, 0.0)
+                mass = _weight_from(values, count, cutoff, largest, coldness)
             if top_p < 1:
                 needed = tl.maximum(top_p * mass, 0.5)  # The likeliest token weighs 1.
-                found = _highest_cutoff(scratch, count, needed, largest, coldness)
+                found = _highest_cutoff(values, count, needed, largest, coldness)
                 cutoff = tl.maximum(cutoff, found)
         cutoff = tl.minimum(tl.maximum(cutoff, largest + temperature * tl.log(min_p)), largest)
     tl.store(cutoffs + tl.program_id(0), cutoff)
