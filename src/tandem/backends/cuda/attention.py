@@ -223,6 +223,7 @@ class Attention:
         table = self._rows.from_table(self._pool.layout.kv[node].table)
 
         def launch(kernel: Any, section: int, blocks: int, blocking: Blocking, **own: Any) -> None:
+            cache = self._pool.layers[node]
             self._launch(
                 kernel,
                 (blocks,),
@@ -231,7 +232,7 @@ class Attention:
                 table,
                 self._rows.stride,
                 queries,
-                self._pool.layers[node],
+                blocking.source(cache, spec.head_dim) if blocking.source else cache,
                 out,
                 HEADS=spec.heads,
                 KV_HEADS=spec.kv_heads,
@@ -262,9 +263,8 @@ class Attention:
             blocks = (triton.cdiv(tokens, kind.tokens_in(wide)) + 8) * spec.kv_heads
             if wide.kernel:
                 blocks = processors if split else min(blocks, processors)
-                launch(
-                    wide.kernel, kind.wide_items, blocks, wide, partials=self._partials, SPLIT=split
-                )
+                own = {"partials": self._partials, "SPLIT": split}
+                launch(wide.kernel, kind.wide_items, blocks, wide, **own)
             elif split:
                 launch_plain(kind.wide_items, max(blocks, 2 * kind.room), wide, self._partials)
             else:

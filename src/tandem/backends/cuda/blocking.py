@@ -25,6 +25,8 @@ class Blocking:
     """How many such blocks run side by side."""
     kernel: Any = None
     """In place of the plain one."""
+    source: Any = None
+    """Describes the cache to that kernel."""
 
 
 LARGE_HEADS = {
@@ -70,9 +72,8 @@ class Blockings:
         if spec.head_dim == 128 and gpu.hopper and _GLUON_IS_KNOWN and not plain:
             from tandem.backends.cuda.kernels import prompt_attention as own
 
-            kernel = own.prompt_attention_kernel
-            wide = Blocking(own.ROWS.value, own.TILE.value, 4, 1, registers=168, kernel=kernel)
-            split = wide
+            wide = Blocking(own.ROWS.value, own.TILE.value, 4, 1, registers=168)
+            split = wide = replace(wide, kernel=own.prompt_attention_kernel, source=own.bulk_source)
         return cls(narrow, wide, split)
 
 

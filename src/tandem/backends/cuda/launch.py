@@ -7,12 +7,12 @@ from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 import triton
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tandem.host import usable_cores
 
@@ -122,7 +122,7 @@ def _variant(argument: Any) -> Hashable:
         return tuple(map(_variant, argument))
     if isinstance(argument, torch.Tensor):
         return argument.dtype, argument.data_ptr() % 16
-    if isinstance(argument, TensorDescriptor):
+    if hasattr(argument, "block_shape"):  # Triton's or Gluon's description for bulk copies.
         return argument.base.dtype, *argument.block_shape
     return repr(argument)
 
@@ -158,6 +158,17 @@ def capture_graph(run: Any, stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
         finally:
             graph.capture_end()
     return graph
+
+
+def time_replays(*graphs: torch.cuda.CUDAGraph) -> float:
+    """Seconds for them in turn, as the median of three rounds after a first."""
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(4)]
+    for mark in marks:
+        for graph in graphs:
+            graph.replay()
+        mark.record()
+    marks[-1].synchronize()
+    return sorted(start.elapsed_time(end) for start, end in pairwise(marks))[1] / 1e3
 
 
 def download(tensor: torch.Tensor) -> Callable[[], np.ndarray]:

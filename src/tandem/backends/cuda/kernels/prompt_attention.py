@@ -1,26 +1,47 @@
 """The wide items of `attention.py` on Hopper, with the softmax hidden behind the tensor cores.
 
-Shapes and layouts are the same. A block is three groups of four warps: one copies pages into a ring
-of tiles in shared memory, and two take half of an item's 128 rows each. Each of those two starts
+Shapes and layouts are the same. One warp of a block starts bulk copies of pages into a ring of
+tiles in shared memory, and two groups of four take half of an item's 128 rows each. Each starts
 one tile's weighted sum before the next tile's softmax, and they take turns at it, so the tensor
 cores nearly always have work. Plain Triton cannot say that, so this is in its lower layer, Gluon.
 It pays at a head size of 128. At 64 the softmax outlasts the matmuls, and it gains nothing.
 """
 
+import torch
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from tandem.backends.cuda.kernels.attention import NO_PEAK
 from tandem.backends.cuda.kernels.common import PAGE, start_next_kernel, wait_for_inputs
 from tandem.backends.cuda.layout import ITEM_FIELDS, PARTIAL_SLOTS, ROW_PAGES
 
 ROWS, TILE, STAGES = tl.constexpr(128), tl.constexpr(128), tl.constexpr(2)
-HALF = tl.constexpr(ROWS // 2)
+HALF, PAGES = tl.constexpr(ROWS // 2), tl.constexpr(TILE // PAGE)
 SCORES = tl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TILE.value, 16]))
+LINES = tl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 SWIZZLED = tl.constexpr(gl.NVMMASharedLayout(128, 16, 2))
+STRIP = tl.constexpr(64)
+"""In shared memory a tile is strips of so many dimensions, one after the other."""
+_REGISTERS = tl.constexpr(",".join(["=f"] * 64 + ["f"] * 128))
+_RESCALE = tl.constexpr(
+    "{ .reg .pred same; setp.eq.f32 same, $128, 1.0; setp.eq.and.f32 same, $130, 1.0, same;"
+    + "".join(f"mov.b32 ${n}, ${64 + n};" for n in range(64))
+    + "vote.sync.all.pred same, same, -1; @same bra.uni DONE;"
+    + "".join(f"mul.f32 ${n}, ${n}, ${128 + n};" for n in range(64))
+    + "DONE: }"
+)
+"""A thread's 64 sums, of two rows, times their shares. Far into a context a peak seldom moves, and
+a warp whose shares are all 1 skips the products. Gluon cannot branch for one warp."""
+
+
+def bulk_source(cache: torch.Tensor, head_dim: int) -> TensorDescriptor:
+    """The cache as lines of one head, from which a copy takes one page's part of a strip."""
+    shape, part = [len(cache) // head_dim, head_dim], [PAGE.value, STRIP.value]
+    return TensorDescriptor(cache, shape, [head_dim, 1], part, SWIZZLED.value)
 
 
 @gluon.jit(do_not_specialize=["section"])
@@ -48,7 +69,7 @@ def prompt_attention_kernel(
     rings = ()
     for _ in gl.static_range(2):
         tiles = gl.allocate_shared_memory(gl.bfloat16, [STAGES, TILE, HEAD_DIM], SWIZZLED)
-        rings += ((tiles, _barriers(128), _barriers(2)),)
+        rings += ((tiles, _barriers(1), _barriers(2)),)
     rings += (_barriers(1),)
     work = step + gl.load(step + section + 1), gl.load(step + section) * KV_HEADS
     wait_for_inputs(CHAINED)
@@ -73,8 +94,8 @@ def prompt_attention_kernel(
             (_attend, (work, rings, queries, out, partials, HALF, HEADS, KV_HEADS, WINDOW, SPLIT)),
             (_copy, (work, rings, rows, row_stride, cache, KV_HEADS, GAP)),
         ],
-        [4, 4],
-        [232, 40],
+        [4, 1],
+        [240, 24],
     )
 
 
@@ -108,44 +129,50 @@ def _item(work, turn, KV_HEADS: gl.constexpr):
 
 
 @gluon.jit
-def _copy(
-    work,
-    rings,
-    rows,
-    row_stride,
-    cache,
-    KV_HEADS: gl.constexpr,
-    GAP: gl.constexpr,
-):
+def _copy(work, rings, rows, row_stride, cache, KV_HEADS: gl.constexpr, GAP: gl.constexpr):
     HEAD_DIM: gl.constexpr = rings[0][0].shape[2]
     HEADS_A_PAGE: gl.constexpr = KV_HEADS + GAP // (2 * PAGE * HEAD_DIM)
-    ACROSS: gl.constexpr = HEAD_DIM // 8
-    LINES: gl.constexpr = gl.BlockedLayout([ACROSS, 8], [32 // ACROSS, ACROSS], [4, 1], [1, 0])
-    offsets = gl.arange(0, TILE, gl.SliceLayout(1, LINES))[:, None]
-    lines = offsets % PAGE * HEAD_DIM + gl.arange(0, HEAD_DIM, gl.SliceLayout(0, LINES))[None, :]
     copied = 0
     for turn in range(_turns(work)):
         item, kv_head, count, start, first_tile, end_tile = _item(work, turn, KV_HEADS)
         table = rows + gl.load(item + 2).to(gl.int64) * row_stride + ROW_PAGES
         for tile in range(first_tile, end_tile):
-            last = start + count - 1
-            pages = gl.load(
-                table + gl.minimum(tile * (TILE // PAGE) + offsets // PAGE, last // PAGE)
-            )
-            planes = cache + (pages.to(gl.int64) * HEADS_A_PAGE + kv_head) * (2 * PAGE * HEAD_DIM)
-            stage = copied % STAGES
+            lines = ()
+            for page in gl.static_range(PAGES):
+                # Lines before the cache's first are copied as zeros.
+                at = tile * PAGES + page
+                number = gl.load(table + at, at * PAGE < start + count, -1)
+                lines += ((number * HEADS_A_PAGE + kv_head) * (2 * PAGE),)
             for plane in gl.static_range(2):
-                tiles, full, free = rings[plane]
-                mbarrier.wait(free.index(stage), copied // STAGES % 2 ^ 1)
-                # Slots past the last token may hold NaN, and are copied as zeros.
-                async_copy.async_copy_global_to_shared(
-                    tiles.index(stage),
-                    planes + plane * PAGE * HEAD_DIM + lines,
-                    offsets <= last - tile * TILE,
-                    cache_modifier=".cg",
-                )
-                async_copy.mbarrier_arrive(full.index(stage), increment_count=False)
+                full, free = rings[plane][1].index(copied % STAGES), rings[plane][2]
+                mbarrier.wait(free.index(copied % STAGES), copied // STAGES % 2 ^ 1)
+                mbarrier.expect(full, TILE * HEAD_DIM * 2)
+                for page in gl.static_range(PAGES):
+                    for strip in gl.static_range(HEAD_DIM // STRIP):
+                        corner = [lines[page] + plane * PAGE, strip * STRIP]
+                        part = _part(rings[plane], copied, strip, page)
+                        tma.async_copy_global_to_shared(cache, corner, full, part)
             copied += 1
+
+
+@gluon.jit
+def _part(ring, used, strip, page):
+    STRIPS: gl.constexpr = ring[0].shape[2] // STRIP
+    parts = ring[0]._reinterpret(gl.bfloat16, [STAGES * STRIPS * PAGES, PAGE, STRIP], SWIZZLED)
+    return parts.index((used % STAGES * STRIPS + strip) * PAGES + page)
+
+
+@gluon.jit
+def _clear_past(ring, used, last):
+    """The slots after a run's last token may hold NaN, which a weight of 0 would not hide."""
+    _take(ring, used)
+    if last < TILE:
+        slots = gl.arange(0, PAGE, gl.SliceLayout(1, LINES))[:, None]
+        for strip in gl.static_range(ring[0].shape[2] // STRIP):
+            part = _part(ring, used, strip, last // PAGE)
+            part.store(gl.where(slots <= last % PAGE, part.load(LINES), 0.0).to(gl.bfloat16))
+        hopper.fence_async_shared()
+        gl.thread_barrier()
 
 
 @gluon.jit
@@ -164,7 +191,6 @@ def _attend(
     GROUP: gl.constexpr = HEADS // KV_HEADS
     HEAD_DIM: gl.constexpr = rings[0][0].shape[2]
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HEAD_DIM, 16])
-    LINES: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     lanes = FIRST_ROW + gl.arange(0, HALF, gl.SliceLayout(1, LINES))[:, None]
     dims = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, LINES))[None, :]
     lines = (lanes // GROUP * HEADS + lanes % GROUP) * HEAD_DIM + dims
@@ -197,6 +223,7 @@ def _attend(
         state = _walk(state, context, first_tile, end_tile, WINDOW, True)
         fractions, share, peak, mass, weighted, used = state
         weights = _as_operand(fractions, weighted)
+        _clear_past(rings[1], used, start + count - 1 - (end_tile - 1) * TILE)
         weighted = _start_sums(weights, weighted, share, rings[1], used)
         weighted = hopper.warpgroup_mma_wait(0, [weighted, weights])[0]
         _give_back(rings[1], used)
@@ -249,7 +276,8 @@ def _start_scores(queries, ring, used):
 
 @gluon.jit
 def _start_sums(weights, weighted, share, ring, used):
-    weighted *= gl.convert_layout(share, weighted.type.layout)
+    both = weighted, gl.convert_layout(share, weighted.type.layout)
+    weighted = gl.inline_asm_elementwise(_RESCALE, _REGISTERS, both, gl.float32, True, pack=64)
     return hopper.warpgroup_mma(weights, _take(ring, used), weighted, is_async=True)
 
 
