@@ -22,8 +22,9 @@ _GRAPH_BYTES = 2**29
 """Left free on a GPU for graphs, kernels and cuBLAS, which come after the KV pool."""
 _CONTEXT_BYTES = 600 * 2**20
 """The most that CUDA itself has taken for this process by the time that it plans."""
-_UNSEEN_BYTES = 336 * 2**20
-"""The kernels' own, which no graph shows. The KV cache gives way to it, and experts cannot."""
+_UNSEEN_BYTES = 480 * 2**20
+"""The kernels' own, which no graph shows: 450 MiB beside experts on the host. The KV cache gives
+way to it, and experts cannot."""
 _LEAST_CONTEXT, _USEFUL_CONTEXT = 4096, 16384
 """A model that leaves a GPU room for less than the first is spread, until it has the second."""
 _PANEL_PADDING = 1.02
