@@ -99,7 +99,8 @@ def rounds(plain: Engine, engine: Engine, length: int) -> str:
     free = FreeDrafter(engine.executor.drafts)
     for speculator.drafter, bias in (free, 0), (drafter, 0), (drafter, 100):
         step = statistics.median(step_seconds(plain, 1, 16))
-        tokens = 16 * (1 + length * bool(bias))
+        # A request's last rounds have fewer drafts, and must be too few to move the median.
+        tokens = 12 * length * (1 + length * bool(bias))
         costs.append(statistics.median(step_seconds(engine, 1, tokens, bias=bias)) / step)
     beyond, wrong, right = costs
     return (
