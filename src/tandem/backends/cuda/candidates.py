@@ -21,6 +21,8 @@ _PACKED = {
     256: ((64, 64, 4, 3), (128, 128, 8, 3), (128, 64, 8, 4)),
 }
 """By the most rows of a tile: the outputs, inputs, warps and stages that won a wider search."""
+_WIDENED = (64, 128, 4, 3), (64, 128, 4, 4), (64, 256, 4, 3), (128, 128, 4, 3)
+"""The same for FP8 weights, whose blocks must be as many to a processor."""
 
 
 class _Cut(NamedTuple):
@@ -46,10 +48,12 @@ def candidates(gpu: Gpu, shape: MatmulShape, rows: int) -> Iterator[Tile]:
             k = (512 if shape.fp8 else 256) * warps
             yield Tile(1, n, k, warps, min(triton.cdiv(shape.inputs, k), 32 // n))
     if shape.layout:
-        yield from _packed_tiles(gpu, shape, rows)
+        yield from _widening_tiles(gpu, shape, rows)
         return
-    if shape.fp8 and gpu.fp8 and rows > 32 and shape.inputs % 16 == 0:
+    if shape.fp8 and gpu.fp8 and rows > 48 and shape.inputs % 16 == 0:
         yield from _narrow_tiles(gpu, shape, rows)
+    elif shape.fp8 and 1 < rows <= 64:
+        yield from _widening_tiles(gpu, shape, rows)
     for m, n, splits in _cuts(gpu, shape, max(rows, 8)):
         # Hopper's fastest instructions need 64 on the left, and widened FP8 must be on the left.
         transposed = (shape.fp8 and n >= 64) or m < 64 or m.bit_count() > 1
@@ -63,10 +67,11 @@ def candidates(gpu: Gpu, shape: MatmulShape, rows: int) -> Iterator[Tile]:
                 yield Tile(m, n, k, warps, stages, transposed, bulk, splits=splits)
 
 
-def _packed_tiles(gpu: Gpu, shape: MatmulShape, rows: int) -> Iterator[Tile]:
-    """Unpacked weights are on the left. Splits need no kernel of their own, so many are tried."""
+def _widening_tiles(gpu: Gpu, shape: MatmulShape, rows: int) -> Iterator[Tile]:
+    """Widened weights are on the left. Splits need no kernel of their own, so many are tried."""
     for m in (packed_height(rows), 256) if rows > 256 else (packed_height(rows),):
-        for n, k, warps, stages in next(kinds for most, kinds in _PACKED.items() if m <= most):
+        packed = next(kinds for most, kinds in _PACKED.items() if m <= most)
+        for n, k, warps, stages in packed if shape.layout else _WIDENED:
             blocks, bulk = _Cut(m, n).blocks(shape, rows), m > 32 or (n, stages) != (64, 3)
             few = blocks < 1.5 * gpu.processors and shape.epilogue != "store" and rows <= 512
             for splits in (1, 2, 3, 4, 6, 8) if few else (1,):
