@@ -7,6 +7,7 @@ import pytest
 
 from tandem.messages import PAGE_SIZE, Request, Sampling
 from tandem.scheduling.policies import POLICIES
+from tandem.scheduling.turns import turns_for
 from tests.engine.fake_executor import (
     GROUPS,
     VOCAB,
@@ -99,6 +100,7 @@ def test_every_request_ends_right_and_no_page_leaks(kind, late_pages):
             in_flight=rng.choice([1, 2]),
             host_pages=late_pages and rng.choice([0, 1, 5, 40, 200]),
         )
+        engine.scheduler.turns = {2: 1, 3: 2, 5: 4, 6: 4} if seed % 2 else {}
         source = Unreliable(engine, random.Random(seed))
         requests, aborted, updates = [], set(), []
         for _ in range(80):
@@ -144,6 +146,47 @@ def test_every_request_ends_right_and_no_page_leaks(kind, late_pages):
         restored += stats.restored_tokens
     assert preemptions and hits
     assert bool(received) == bool(restored) == late_pages
+
+
+def test_turns_are_taken_only_where_they_give_more_tokens_a_second():
+    turns = turns_for({16: 3.0, 24: 3.0, 32: 3.0, 40: 4.0, 48: 4.0, 64: 4.1, 80: 50.0})
+    assert turns == dict.fromkeys(range(33, 42), 32) | dict.fromkeys(range(65, 81), 64)
+    assert turns_for({}) == {}
+
+
+@pytest.mark.parametrize("in_flight", [1, 2])
+def test_streams_that_take_turns_skip_equally_and_never_beside_a_prompt(in_flight):
+    engine, _ = fake_engine(rows=8, in_flight=in_flight)
+    engine.scheduler.turns, plans = {6: 4}, []
+    engine.observer = lambda plan, *_: plans.append(plan)
+    requests = [request(n, prompt(5, n), max_tokens=21) for n in range(6)]
+    for sent in requests:
+        engine.add(sent)
+    updates = drain(engine)
+    assert [len(plan.ids) for plan in plans] == [6] + [4] * 30
+    assert [plan.ids for plan in plans[1:]] == [[2, 3, 4, 5], [0, 1, 4, 5], [0, 1, 2, 3]] * 10
+    assert all(tokens_of(updates, r.id) == expected_tokens(r, 1000) for r in requests)
+
+    for sent in requests:
+        engine.add(sent)
+    engine.step()
+    engine.add(request(6, prompt(9), max_tokens=1))
+    drain(engine)
+    assert len(plans[32].ids) == 7
+
+
+@pytest.mark.parametrize("length", range(8, 16))
+def test_a_stream_that_skips_a_step_keeps_no_page_behind_its_window(length):
+    sizes = {"pages": 16, "step_tokens": 256, "context": 400}
+    engine, _ = fake_engine(**sizes, policy="priority", groups=GROUPS["window"], caching=False)
+    engine.scheduler.turns = {3: 2}
+    for number in range(2):
+        engine.add(request(number, prompt(length, number), max_tokens=40, priority=1))
+    for _ in range(3):
+        engine.step()
+    engine.add(request(2, prompt(200, 9), max_tokens=20))
+    drain(engine)
+    assert not engine.stats().preemptions
 
 
 def waiting_for_pages(engine, *requests):

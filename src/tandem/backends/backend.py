@@ -146,6 +146,10 @@ class Program(Protocol):
     def logits(self, wanted: LogitPositions) -> np.ndarray:
         """float32 [positions, vocab_size], at once. For checks."""
 
+    def step_seconds(self) -> dict[int, float]:
+        """Before any step: what one of single tokens takes apart from attention, by the sizes that
+        such steps are padded to. Empty if they are not, or if padding does not show the cost."""
+
 
 class DeviceDrafts(Protocol):
     """Drafts that need no host, so that one round can be launched while the last still runs.

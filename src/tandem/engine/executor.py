@@ -48,6 +48,9 @@ class ModelExecutor:
         other._program = self._programs[index]
         return other
 
+    def step_seconds(self) -> dict[int, float]:
+        return self._program.step_seconds()
+
     def feed(self, source: "ModelExecutor", indices: np.ndarray) -> None:
         self._program.feed(source._program, indices)
 

@@ -29,6 +29,7 @@ from tandem.models.tower import Tower
 from tandem.options import EngineOptions
 from tandem.scheduling.policies import Policy, policy_named
 from tandem.scheduling.scheduler import Scheduler
+from tandem.scheduling.turns import turns_for
 from tandem.speculation.drafter import Drafter
 from tandem.speculation.model import ModelDrafter
 from tandem.speculation.ngram import NgramDrafter
@@ -56,8 +57,12 @@ def start_engine(
     model: Model | None = None,
     split: Split | None = None,
     remote_drafter: Callable[[Limits], Drafter] | None = None,
+    serving: bool = False,
 ) -> Engine:
-    """`remote_drafter` runs the draft model elsewhere. `model` spares opening it a second time."""
+    """`remote_drafter` runs the draft model elsewhere. `model` spares opening it a second time.
+
+    When `serving`, the clock decides who shares a step anyway, so timings may have a say too.
+    """
     for name, given in ("enable_lora", options.enable_lora), ("gpu_experts", options.hosts_experts):
         if split and given:
             raise OptionError(f"{name} does not work with a model that is split over devices")
@@ -119,6 +124,8 @@ def start_engine(
         drafter = drafter or NgramDrafter(executor.drafts)
         read_bytes = residents.whole.costs(device.kind).read_bytes
         speculator = Speculator(drafter, limits.logit_rows, options.draft_tokens, read_bytes)
+    elif serving:
+        scheduler.turns = turns_for(executor.step_seconds())
     parts = scheduler, executor, info, limits.sampled_vocab, speculator
     plain, adapting = (ImageEngine, ImageAdapterEngine) if images else (Engine, AdapterEngine)
     engine = adapting(model, options, *parts) if options.enable_lora else plain(*parts)

@@ -9,6 +9,7 @@ import heapq
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -58,6 +59,8 @@ class Scheduler:
         self._policy = policy
         self._prefix_caching = prefix_caching
         self.clock = clock
+        self.turns: dict[int, int] = {}
+        """See `turns.py`."""
 
         self._scores, self._totals = PromptScores(), EngineStats()
         self.seats = Seats(self.cache, rows, self._scores, self._totals)
@@ -66,7 +69,7 @@ class Scheduler:
         self._short_of_room = False
         """In the last plan, for a tile that must be computed whole."""
         self._turned_away: RequestState | None = None
-        self._arrivals = itertools.count()
+        self._arrivals, self._rests = itertools.count(), itertools.count(1)
 
     def __len__(self) -> int:
         return len(self._states)
@@ -215,9 +218,9 @@ class Scheduler:
 
         Returns those that need more.
         """
-        behind, budget = [], self._step_tokens
+        behind, budget, resting = [], self._step_tokens, self._sit_out()
         for state in self._running:  # A preemption shortens this list from its end.
-            if state.length >= state.final_length or state.held:
+            if state.length >= state.final_length or state.held or state in resting:
                 continue
             if state.computed >= state.cache.ready and not self._grow(state):
                 continue
@@ -231,6 +234,21 @@ class Scheduler:
                 self._give(plan, state, 1)
                 budget -= 1
         return behind
+
+    def _sit_out(self) -> set[RequestState]:
+        """Who skips this step, if it would hold only streams, and a few too many for its tiles."""
+        if not self.turns or len(self._states) > len(self._running):
+            return set()
+        streams = [s for s in self._running if s.length < s.final_length and not s.held]
+        size = self.turns.get(len(streams))
+        if not size or any(state.length - state.computed > 1 for state in streams):
+            return set()
+        resting = sorted(streams, key=attrgetter("sat_out"))[: len(streams) - size]
+        for state in resting:
+            state.sat_out = next(self._rests)
+            if not self.cache.is_dense:  # It may still hold its prompt's last chunk.
+                state.cache.trim(state.computed)
+        return set(resting)
 
     def _give_with_slack(self, plan: StepPlan, state: RequestState, budget: int) -> int:
         """It sits the step out if its drafts in flight may end it, or would leave it no room."""

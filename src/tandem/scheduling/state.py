@@ -32,6 +32,7 @@ class RequestState:
         "replayed",
         "request",
         "row",
+        "sat_out",
         "scored",
         "tokens",
         "unverified",
@@ -75,6 +76,8 @@ class RequestState:
         self.arrival_work = work
         self.arrival_seconds = seconds
         self.last_served = work
+        self.sat_out = 0
+        """The highest has skipped a step most recently."""
         self.admitted_length = 0
         self.cached_pages: int | None = None
         """An estimate, while it waits."""

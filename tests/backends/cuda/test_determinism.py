@@ -71,3 +71,22 @@ def test_preemption_and_cache_hits_change_no_bit(gpu, tiny_model):
     assert (calm.preemptions, calm.prefix_hit_tokens) == (0, 0)
     assert busy.preemptions > 0 and busy.prefix_hit_tokens > 0
     assert len(alone) == 8 * 150 and crowded == alone
+
+
+def test_a_server_times_its_steps_and_turns_change_no_bit(gpu, tiny_model, monkeypatch):
+    timed = []
+    monkeypatch.setattr("tandem.engine.startup.turns_for", lambda got: timed.append(got) or {5: 4})
+    own = {"deterministic": True, "max_num_seqs": 32, "kv_cache_memory_bytes": 2**24}
+    options = EngineOptions(model=str(tiny_model("llama3-9to3")), device=gpu, **own)
+
+    def run(serving):
+        engine = start_engine(options, serving=serving)
+        for number in range(5):
+            fields = {"prompt_len": 9, "max_tokens": 17, "sampling": Sampling(), "logprobs": 3}
+            engine.add(Request(id=number, token_ids=random_tokens(9, VOCAB, seed=number), **fields))
+        updates = sorted(drain(engine), key=lambda update: update.id)
+        return [(update.token_ids, update.scores) for update in updates], engine.stats().steps
+
+    (together, steps), (in_turns, more_steps) = run(False), run(True)
+    assert in_turns == together and (steps, more_steps) == (17, 21)
+    assert [list(seconds) for seconds in timed] == [[16, 24, 32]]

@@ -129,6 +129,9 @@ class CpuProgram:
         scores = Scores(*native.score(*self._run_head(wanted), top))
         return lambda: scores
 
+    def step_seconds(self) -> dict[int, float]:
+        return {}
+
     def scored_logits(self, numbers: list[int]) -> Callable[[], np.ndarray]:
         logits = self._logits.array()[numbers]
         return lambda: logits

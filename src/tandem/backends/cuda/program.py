@@ -16,18 +16,20 @@ import torch
 
 from tandem.backends.backend import NONE, Arrays, Batch, Limits, LogitPositions, Sampled, Scores
 from tandem.backends.cuda.attention import Mix
-from tandem.backends.cuda.launch import capture_graph, download
+from tandem.backends.cuda.launch import capture_graph, download, time_replays
 from tandem.backends.cuda.lowering import Kernels, Lowered
 from tandem.backends.cuda.sampler import read_scores
 from tandem.backends.cuda.step import runs_of
 from tandem.backends.cuda.tiles import ROW_CLASSES
 from tandem.graph.graph import ADAPTERS, HIDDEN, LOGITS, PREVIOUS
+from tandem.graph.nodes import Experts
 
 _GRAPH_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 1024, 64))
 _GRAPH_SIZES += tuple(range(1024, 2049, 128))
 """Steps are padded to these. A larger one takes the GPU longer than the host takes to launch it."""
 _PIECE_SIZES = (8, 16, 32, 64, 128, 256)
 """For the pieces of a model that is cut, of which there are dozens."""
+_LEAST_TILE = 16
 _NO_IMAGES = nullcontext(False)
 Result = TypeVar("Result")
 
@@ -98,6 +100,15 @@ class CudaProgram:
         self.run_layers(self._limits.step_tokens, Mix.CHUNKS)
         if self._lowered.tail:
             self._head_and_draw(self._limits.logit_rows)
+
+    def step_seconds(self) -> dict[int, float]:
+        if any(isinstance(node, Experts) for node in self._lowered.graph.nodes):
+            return {}  # Padding picks no experts.
+        return {
+            size: time_replays(layers, head)
+            for size, head in self._sample_graphs.items()
+            if size >= _LEAST_TILE and (layers := self._layer_graphs.get((size, Mix.TOKENS)))
+        }
 
     def feed(self, source: "CudaProgram", indices: np.ndarray) -> None:
         self._fed = source, indices

@@ -17,7 +17,7 @@ from tandem.backends.backend import Batch, Limits
 from tandem.backends.cuda.attention import Mix
 from tandem.backends.cuda.backend import CudaBackend
 from tandem.backends.cuda.candidates import candidates
-from tandem.backends.cuda.launch import capture_graph
+from tandem.backends.cuda.launch import capture_graph, time_replays
 from tandem.backends.cuda.program import CudaProgram
 from tandem.backends.cuda.tiles import ROW_CLASSES, MatmulShape, Table, Tile, TileChoice
 from tandem.messages import Sampling
@@ -63,14 +63,7 @@ def tune(
 
 
 def time_graph(run: Callable[[], None], stream: torch.cuda.Stream) -> float:
-    """Seconds, as the median of three replays after a first."""
-    graph = capture_graph(run, stream)
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(4)]
-    for mark in marks:
-        graph.replay()
-        mark.record()
-    marks[-1].synchronize()
-    return sorted(start.elapsed_time(end) for start, end in itertools.pairwise(marks))[1] / 1e3
+    return time_replays(capture_graph(run, stream))
 
 
 def _fastest(tiles: list[Tile], start: Tile, seconds: Callable[[TileChoice], float]) -> TileChoice:

@@ -186,6 +186,9 @@ class PortableProgram:
         scores = sampler.score(self._scored, following, top, self._sampled_vocab)
         return lambda: scores
 
+    def step_seconds(self) -> dict[int, float]:
+        return {}
+
     def scored_logits(self, numbers: list[int]) -> Callable[[], np.ndarray]:
         logits = self._scored[numbers]
         return lambda: logits

@@ -103,7 +103,7 @@ class SplitBackend:
 
 
 class SplitProgram:
-    """All but `forward` is the last piece's."""
+    """What is not defined here is the last piece's."""
 
     def __init__(self, backend: SplitBackend, programs: dict[Graph, Program]) -> None:
         self._backend, self._programs, self._forced = backend, programs, forced_count()
@@ -116,6 +116,9 @@ class SplitProgram:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._programs[self._backend.pieces[-1]], name)
+
+    def step_seconds(self) -> dict[int, float]:
+        return {}
 
     def forward(self, batch: Batch, inputs: Arrays = NONE, outputs: Arrays = NONE) -> None:
         """While other workers have one micro-batch, this one computes the next."""

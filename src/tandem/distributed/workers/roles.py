@@ -35,6 +35,7 @@ def open_engine(start: Start, model: Model) -> tuple[Engine, Links]:
         model=model,
         split=attention or layer_split(start.options, model),
         remote_drafter=drafter.open if drafter else None,
+        serving=True,
     )
     return engine, open_links
 
