@@ -71,17 +71,20 @@ def test_every_format_in_every_kernel(gpu, tmp_path, kind):
             bench.check(matrix, tensor.floats(), rows, choice)
 
 
-@pytest.mark.parametrize("kind", ["Q4_K", "Q6_K", "w4a16-zeros"])
+@pytest.mark.parametrize("kind", ["Q4_K", "Q6_K", "Q8_0", "w4a16-zeros", "fp8"])
 def test_every_tile_that_ships(gpu, tmp_path, kind):
     bench, tensor = Bench(gpu), any_matrix(kind, tmp_path, 136, 8192)
     if not bench.launch.gpu.hopper:
         pytest.skip("they are Hopper's")
     matrix, shipped = bench.linear(tensor), read_table(_SHIPPED)
-    ours = [shipped[shape] for shape in shipped if shape.layout == matrix.values.layout.name]
+    wanted = (True, "") if kind == "fp8" else (False, matrix.values.layout.name)
+    ours = [shipped[shape] for shape in shipped if (shape.fp8, shape.layout) == wanted]
     tiles = {tile for own in ours for each in own.values() for tile in (each.tile, each.split)}
     assert tiles
     for tile in tiles - {None}:
-        bench.check(matrix, tensor.floats(), max(tile.m - 3, 1), TileChoice(WIDE, False, tile))
+        # Inputs that are rounded to FP8 are off by 2.7% on average.
+        rows, bound = max(tile.m - 3, 1), 0.03 if tile.narrow else 0.005
+        bench.check(matrix, tensor.floats(), rows, TileChoice(WIDE, False, tile), bound)
 
 
 @pytest.mark.parametrize("kind", ["Q4_K", "Q6_K", "awq"])
