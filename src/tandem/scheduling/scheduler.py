@@ -222,7 +222,7 @@ class Scheduler:
         for state in self._running:  # A preemption shortens this list from its end.
             if state.length >= state.final_length or state.held or state in resting:
                 continue
-            if state.computed >= state.cache.ready and not self._grow(state):
+            if state.computed >= state.cache.ready and not self._grow(plan, state):
                 continue
             if state.unverified:
                 budget -= self._give_with_slack(plan, state, budget)
@@ -246,8 +246,6 @@ class Scheduler:
         resting = sorted(streams, key=attrgetter("sat_out"))[: len(streams) - size]
         for state in resting:
             state.sat_out = next(self._rests)
-            if not self.cache.is_dense:  # It may still hold its prompt's last chunk.
-                state.cache.trim(state.computed)
         return set(resting)
 
     def _give_with_slack(self, plan: StepPlan, state: RequestState, budget: int) -> int:
@@ -369,15 +367,16 @@ class Scheduler:
             if request.logprobs is not None:
                 plan.top_logprobs[entry] = request.logprobs
 
-    def _grow(self, state: RequestState) -> bool:
+    def _grow(self, plan: StepPlan, state: RequestState) -> bool:
         """Makes room for one more token, preempting from the worst rank up. False if that reached
         this request."""
         start, trimmed = state.computed, self.cache.is_dense
         while state.cache.extend(start, start + 1) == start:
-            if not trimmed:  # Those that have not had their turn may still hold their last chunk.
-                trimmed = True
-                for later in self._running[self._running.index(state) + 1 :]:
-                    later.cache.trim(later.computed)
+            if not trimmed:  # Those that are not in this step may still hold their last chunk.
+                trimmed, planned = True, set(plan.ids)
+                for other in self._running:
+                    if other.request.id not in planned:
+                        other.cache.trim(other.computed)
                 continue
             victim = max([self._running[-1], *self.seats.pending], key=self._policy.rank)
             self._preempt(victim)
