@@ -72,11 +72,9 @@ class Resident:
     def fixed_bytes(self, kind: BackendKind) -> float:
         """Of its weights and buffers."""
         costs, limits = self.costs(kind), self.limits
-        values, logits = (
-            limits.step_tokens * costs.token_values,
-            limits.logit_rows * vocab_size([self.graph]),
-        )
+        values = limits.step_tokens * costs.token_values
         scratch = limits.step_tokens * costs.scratch_values
+        logits = limits.logit_rows * vocab_size([self.graph])
         if kind is CUDA:  # The sampler's copies of the logits take turns with the scratch.
             buffers = 2 * values + max(2 * scratch, 9 * logits)
         else:
