@@ -5,7 +5,7 @@
 
 | Part | Does |
 | stress | Runs the GPU's tests while their process is stopped and resumed at random |
-| rows | With a third of the experts: one request, eight, a long prompt, and two sweeps |
+| rows | With a third of the experts: one request, eight, a long prompt, and fixed shares pulled |
 | curve | One request and a long prompt, from no expert on the GPU to all |
 | fit | The same with no flag but a limit of memory: 12 GB, and for `--large` 24 GB |
 | parity | Each placement's logprobs of real text, against float32 |
@@ -16,7 +16,6 @@ the last two parts need no GPU.
 """
 
 import argparse
-import math
 import multiprocessing
 import random
 import signal
@@ -93,7 +92,8 @@ def timed(model: str, whole: bool = False, **options: Any) -> None:
     engine = open_engine(model, max_model_len=16384, **options)
     print(f"\n{options}, up in {time.perf_counter() - started:.0f} s: {engine.info.summary}")
     seconds(engine, 1, 16, 4)
-    print(f"  one request: {256 / seconds(engine, 1, 128, 256):.1f} tokens a second")
+    rates = sorted(256 / seconds(engine, 1, 128, 256) for _ in range(3))
+    print("  one request: {1:.1f} tokens a second ({0:.1f} to {2:.1f})".format(*rates))
     print(f"  8,192 tokens: {1e3 * min(seconds(engine, 1, 8192, 1) for _ in range(2)):.0f} ms")
     if whole:
         print(f"  eight requests: {8 * 256 / seconds(engine, 8, 128, 256):.1f} tokens a second")
@@ -108,15 +108,11 @@ def timed(model: str, whole: bool = False, **options: Any) -> None:
     print(f"  cores: {host.bandwidth / 1e9:.0f} GB/s, link: {host.link_bandwidth / 1e9:.0f} GB/s")
     if whole and host.link_bandwidth:
         pulled = backend.kernels.hosted.pulled
-        for share in pulled.item(), 0, 0.2, 0.4, 0.5:
-            pulled.fill_(share)
+        for share in None, 0, 0.2, 0.3, 0.4, 0.5:
+            if share is not None:
+                pulled.fill_(share)
             one, eight = (n * k / seconds(engine, n, 1, k) for n, k in ((1, 64), (8, 16)))
-            print(f"  pulling {share:.2f}: {one:.1f} and {eight:.1f}")
-        from tandem.backends.cuda.hosted import TILES, Tile
-
-        for TILES[math.inf] in Tile(128, 64, 128, 8, 2), Tile(256, 64, 64, 8, 3):
-            taken = min(seconds(engine, 1, 8192, 1) for _ in range(2))
-            print(f"  {TILES[math.inf]}: {1e3 * taken:.0f} ms")
+            print(f"  pulling {'by the pace' if share is None else share}: {one:.1f}, {eight:.1f}")
 
 
 def real_texts(model: str, length: int) -> list[list[int]]:
@@ -152,7 +148,8 @@ def parity(model: str, device: str, length: int) -> None:
         {"device": "cpu+cpu"},
     ]
     if device == "cuda":
-        placements += [{"device": device, "gpu_experts": 0.33}]
+        hosted = {"device": device, "gpu_experts": 0.33}
+        placements += [hosted, hosted | {"deterministic": True}, {"device": "cuda:0+cuda:0"}]
         placements += [{"device": "cuda+cpu", "gpu_memory_utilization": share_of_gpu(2.2e9)}]
     for options in placements:
         errors.append(np.sqrt(np.mean((apart(logprobs, model, length, **options) - exact) ** 2)))

@@ -86,8 +86,8 @@ Experts::Experts(const Device& device, std::vector<Matrix> gate, std::vector<Mat
       1, INT32_MAX);
 }
 
-void Experts::add(const Buffer& x, const Buffer& routes, int rows, float scale, const Buffer& out,
-                  Scratch& scratch) const {
+int Experts::add(const Buffer& x, const Buffer& routes, int rows, float scale, const Buffer& out,
+                 Scratch& scratch) const {
   std::vector<std::vector<int>> tokens(count());
   for (int token = 0; token < rows; token++) {
     const float* route = routes.row(token);
@@ -156,6 +156,7 @@ void Experts::add(const Buffer& x, const Buffer& routes, int rows, float scale, 
       }
     });
   }
+  return std::count_if(tokens.begin(), tokens.end(), [](auto& own) { return !own.empty(); });
 }
 
 void Experts::multiply(const std::vector<Group>& wave) const {

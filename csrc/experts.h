@@ -31,9 +31,10 @@ class Experts {
   int outputs() const { return down_[0].outputs; }
 
   // Adds scale * weight * expert(x) to the first `rows` rows of `out`. Each token takes its
-  // experts in the order of their ids, so its bits do not depend on the other rows.
-  void add(const Buffer& x, const Buffer& routes, int rows, float scale, const Buffer& out,
-           Scratch& scratch) const;
+  // experts in the order of their ids, so its bits do not depend on the other rows. Returns how
+  // many experts took part.
+  int add(const Buffer& x, const Buffer& routes, int rows, float scale, const Buffer& out,
+          Scratch& scratch) const;
 
  private:
   struct Group;

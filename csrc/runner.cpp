@@ -31,9 +31,15 @@ void Runner::compute(int layer, int rows) {
   const Experts& experts = layers_[in_range("the layer", layer, 0, layers_.size() - 1)];
   const Buffer results = columns(result_column, experts.outputs());
   in_range("a request's row count", rows, 1, mailbox.rows);
+  const auto start = Clock::now();
   for (int row = 0; row < rows; row++) std::fill_n(results.row(row), results.width, 0.f);
-  experts.add(columns(input_column, experts.inputs()), columns(route_column, experts.count()), rows,
-              1, results, scratch_);
+  const int used = experts.add(columns(input_column, experts.inputs()),
+                               columns(route_column, experts.count()), rows, 1, results, scratch_);
+  if (!used) return;
+  const float each = std::chrono::duration<float>(Clock::now() - start).count() / used;
+  // One stall, such as that of waking the threads, says little about the next request.
+  float& pace = mailbox.row(rows - 1)[kPaceColumn];
+  pace = pace ? pace + (std::min(each, 2 * pace) - pace) / 16 : each;
 }
 
 void Runner::wake() {
@@ -59,7 +65,7 @@ void Runner::serve() try {
         while (!spin_until([&] { return flag(row); }))
           if (stopped_) return;
       compute(layer, rows);
-      for (int row = 0; row < rows; row++)
+      for (int row = rows - 1; row >= 0; row--)
         __atomic_store_n((int*)mailbox.row(row), 0, __ATOMIC_RELEASE);
       busy = Clock::now();
     } else if (idle >= 2ms) {

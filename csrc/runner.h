@@ -2,7 +2,10 @@
 //
 // The mailbox has a row for each token: a flag, its input, its route (see experts.h) and its
 // result. The asker fills in the input and the route, then sets the flag to rows * kMaxLayers +
-// layer. The runner clears the flags once the results are there.
+// layer. The runner clears the flags once the results are there, the first row's last.
+//
+// Before that, it notes its pace in the request's last row: the seconds that an expert has lately
+// taken in requests of that many rows. By it the asker decides how many to leave to the cores.
 #pragma once
 
 #include <atomic>
@@ -14,7 +17,7 @@
 
 namespace tandem {
 
-constexpr int kMaxLayers = 4096;
+constexpr int kMaxLayers = 4096, kPaceColumn = 2;
 
 class Runner {
  public:

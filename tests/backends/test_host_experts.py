@@ -59,6 +59,16 @@ def test_the_sum_is_that_of_one_device(holder, build, share):
     assert 0 < hosted <= picks
 
 
+def test_the_cores_keep_a_pace_for_each_row_count():
+    driver = Driver(Graph(in_a_row(Parts(), 1)), "portable", gpu_experts=0)
+    paces = driver.backend.host.runner.mailbox()[:4, 2]
+    paces[1] = 1e-12
+    run(driver, 2), run(driver, 3)
+    # However long a request takes, it counts as no more than twice the pace.
+    assert paces[1] == pytest.approx(1e-12 * 17 / 16, abs=0, rel=1e-5)
+    assert paces[2] > 0 and not paces[[0, 3]].any()
+
+
 def favouring_the_last(p):
     """Their slots begin with the first experts, which no token picks."""
     bias = ArrayTensor("bias", np.float32([-50, -50, -50, 0, 0, 0]))

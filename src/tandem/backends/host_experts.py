@@ -2,7 +2,7 @@
 
 The host holds every expert once, packed for the CPU's kernels. The GPU has slots in each layer for
 copies of the busiest, and reads the same layout, so an expert moves as plain bytes. Those that a
-step picks and the GPU lacks are computed by the host's cores, or read by the GPU over the link.
+step picks and the GPU lacks are computed by the host's cores, or pulled by the GPU over the link.
 """
 
 import itertools
@@ -21,9 +21,11 @@ from tandem.graph.nodes import Experts
 HOST_ROWS = 256
 """A larger step picks nearly every expert, and takes the cores longer than the link takes to copy
 them all. So they stream to the GPU, unless their places must be fixed."""
-PULL_SPEED = 0.6
-"""Of a matmul that reads its weights over the link, beside that of a copy."""
+PULL_SPEED = 0.8
+"""Of a kernel that pulls experts over the link, beside that of a long copy."""
 
+_PROBE_SECONDS = 0.25
+"""A shared host's cores vary by a third from one hundredth of a second to the next."""
 _HALF_LIFE = 128
 """Of a pick's weight, in tokens."""
 _MARGIN = 3
@@ -150,11 +152,11 @@ class HostExperts:
     @cached_property
     def bandwidth(self) -> float:
         """Bytes of experts a second that the cores get through, for one token."""
-        first, rates = next(iter(self.layers)), []
+        first, rng, times = next(iter(self.layers)), np.random.default_rng(0), list[float]()
         x, count, top_k = np.ones((1, first.width)), len(first.up), first.routing.top_k
-        for turn in range(3):  # Each takes other experts, which are in no cache.
-            route, started = np.roll(np.arange(count) < top_k, turn * top_k), time.perf_counter()
+        while sum(times) < _PROBE_SECONDS:  # Each turn takes other experts, which are in no cache.
+            route, started = rng.permutation(count)[None] < top_k, time.perf_counter()
             for layer in range(len(self.layers)):
-                self._compute(layer, x, route[None])
-            rates.append(self.memory.size * top_k / count / (time.perf_counter() - started))
-        return max(rates)
+                self._compute(layer, x, route)
+            times.append(time.perf_counter() - started)
+        return self.memory.size * top_k / count / float(np.median(times))

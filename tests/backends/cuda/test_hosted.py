@@ -16,10 +16,12 @@ from tandem.backends.host_experts import Panels
 from tandem.checkpoints.types import ArrayTensor
 from tandem.errors import EngineError
 from tandem.graph.graph import Graph
+from tandem.graph.nodes import Input
 from tandem.options import EngineOptions
 from tests.backends.test_host_experts import in_a_row, run
-from tests.backends.test_nodes import Parts
+from tests.backends.test_nodes import WIDTH, Parts
 from tests.support.driver import Driver
+from tests.support.oracle import rms
 from tests.support.quantized import KINDS, any_matrix, awkward_inputs
 
 triton = pytest.importorskip("triton")
@@ -27,6 +29,7 @@ triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
 from tandem.backends.cuda import hosted  # noqa: E402
+from tandem.backends.cuda.kernels.mailbox import PACE  # noqa: E402
 from tandem.backends.cuda.kernels.panels import panel_tile  # noqa: E402
 from tandem.backends.cuda.launch import Gpu, Launcher  # noqa: E402
 
@@ -70,6 +73,18 @@ def test_cuda_gives_the_same_sums_whenever_the_host_answers(gpu):
         assert np.array_equal(run(driver, rows), expected[:rows])
 
 
+def test_cuda_pulls_more_experts_the_slower_the_cores_have_been(gpu):
+    graph = Graph({"y": Parts().experts(Input("x", WIDTH), top_k=6)})
+    driver, expected = Driver(graph, gpu, gpu_experts=0), run(Driver(graph, "portable"), 8)
+    host, hosted = driver.backend.host, driver.backend.kernels.hosted
+    for slower, left in (1e-3, 6), (1, 3), (3, 2), (1e3, 1):
+        host.runner.mailbox()[7, PACE.value] = slower * hosted.pull_seconds
+        run(driver, 8)  # The GPU learns it.
+        before = host.residency.picks[0, 1].copy()
+        assert rms(run(driver, 8) - expected) < 0.02 * rms(expected)
+        assert np.count_nonzero(host.residency.picks[0, 1] - before) == left
+
+
 def test_cuda_stops_waiting_for_a_dead_host(gpu, monkeypatch):
     monkeypatch.setattr(hosted, "PATIENCE", 0.2)
     driver = Driver(Graph(in_a_row(Parts(), 2)), gpu, gpu_experts=0.4)
@@ -83,8 +98,8 @@ def test_cuda_stops_waiting_for_a_dead_host(gpu, monkeypatch):
 def test_moves_and_the_timeout_in_tritons_interpreter():
     """In a process of its own, since Triton chooses once whether to interpret."""
     files = "tests/backends/cuda/test_hosted.py", "tests/backends/test_host_experts.py"
-    chosen = "dead_host or (where_they_are_used and cuda) or Q4_K or Q6_K or MXFP4"
+    chosen = "dead_host or slower or (where_they_are_used and cuda) or Q4_K or Q6_K or MXFP4"
     command = [sys.executable, "-m", "pytest", "-p", "tests.support.interpreter", *files, "-k"]
     root = Path(__file__).parents[3]
     done = subprocess.run([*command, chosen], cwd=root, capture_output=True, text=True)
-    assert "6 passed" in done.stdout, done.stdout + done.stderr
+    assert "7 passed" in done.stdout, done.stdout + done.stderr

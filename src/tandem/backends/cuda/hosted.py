@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from tandem.backends.cuda.kernels import hosted as kernels
-from tandem.backends.cuda.kernels.mailbox import FAILED
+from tandem.backends.cuda.kernels.mailbox import FAILED, await_kernel
 from tandem.backends.cuda.launch import Launcher
 from tandem.backends.cuda.pinning import pin
 from tandem.backends.cuda.tiles import Tile, most_tiles, row_class
@@ -22,7 +22,7 @@ from tandem.errors import EngineError, OptionError
 PATIENCE = 10.0
 """Seconds for which a kernel waits for the host, for every 256 tokens of a step."""
 TILES = {4: Tile(16, 32, 256, 4, 3), 32: Tile(64, 64, 64, 4, 3), math.inf: Tile(128, 64, 64, 8, 3)}
-"""By the most rows that an expert has on average. Narrow ones keep the link busy."""
+"""By the most rows that an expert has on average."""
 _UNIT = kernels.UNIT.value
 
 
@@ -35,14 +35,14 @@ class Hosted:
         self._rows = runner.mailbox()[: self.most_rows]
         if not (pin(self._rows) and pin(residency.picks)):
             raise OptionError("experts on the host need pinned memory, which CUDA has refused")
-        self._mapped = pin(host.memory)
+        mapped = pin(host.memory)
         columns = self._rows.shape[1], runner.input_column, runner.route_column
-        constants = map(tl.constexpr, (*columns, runner.result_column, int(PATIENCE * 1e9)))
+        constants = map(tl.constexpr, (*columns, runner.result_column))
         self._mailbox = torch.from_numpy(self._rows), *constants
         self._picks = torch.from_numpy(residency.picks)
         self._weights = [torch.from_numpy(layer.weights) for layer in self._layers]
 
-        # Each layer's slots, then room for the missing experts of two layers.
+        # Each layer's slots, then room for the missing experts of two layers, streamed or pulled.
         self._sizes = np.array([layer.weights.shape[1] for layer in self._layers])
         taken = self._sizes * [layer.slots for layer in self._layers]
         staging = 0 if residency.fixed else max(self._sizes * residency.slots.shape[1] - taken)
@@ -52,19 +52,25 @@ class Hosted:
         self._places = torch.empty((2, *residency.slots.shape), dtype=torch.int32, device=device)
         """As they are, and once the missing ones have streamed."""
         self._step_places = torch.empty_like(self._places[0, 0])
+        self._pulls = self._places.new_empty(1 + len(self._step_places))
         self._stream, self._streaming = torch.cuda.Stream(), -1
         for layer in self._layers:
             self._copy(layer.number, 0, layer.slots, self._starts[layer.number])
         self._send_places()
 
-        host.link_bandwidth = self._time_link() if self._mapped and not residency.fixed else 0
+        host.link_bandwidth = self._time_link() if mapped and not residency.fixed else 0
         pulling = PULL_SPEED * host.link_bandwidth
-        self.pulled = torch.tensor([pulling / (pulling + host.bandwidth)], device=device)
-        """Of a step's missing experts. Captured steps read it as they run."""
+        self.pull_seconds = self._sizes.mean() / pulling if pulling else math.inf
+        self._paces = torch.zeros(len(self._rows), device=device)
+        self._link = self._paces.new_tensor([self.pull_seconds, 0, 1 if pulling else 0])
+        self.pulled = self._link[1:]
+        """Bounds on the share of the missing experts. Captured steps read it as they run."""
         runner.wake()
 
     def before_step(self) -> None:
         """Moves are queued between two steps, so no kernel sees a slot change."""
+        if self._streaming >= 0:  # Perhaps still, into the room that pulled experts take.
+            torch.cuda.current_stream().wait_stream(self._stream)
         if moves := self.host.residency.moves():
             for layer, expert, slot, _ in moves:
                 self._copy(layer, expert, 1, self._starts[layer] + slot * self._sizes[layer])
@@ -81,13 +87,11 @@ class Hosted:
 
     def run(self, layer: HostLayer, rows: int, halves: Sequence[Any], routed: dict) -> tuple | None:
         """All between the routing and the sum. Returns the mailbox, if the sum must wait."""
-        (gate, up, down), number, x = layer.panels, layer.number, halves[0].x
+        (gate, up, down), number = layer.panels, layer.number
         experts, top_k, *_ = routed["RULE"].value
-        places, asks = self._step_places, rows <= self.most_rows
+        places, asks, pull = self._step_places, rows <= self.most_rows, None
         if asks:
-            tables = self._places[0, number], places, self.pulled, self._picks[number]
-            asked = x, tuple(halves[0].norm), self._mailbox, number, *tables
-            self._launch(kernels.ask_kernel, (rows,), *asked, **routed, WIDTH=up.inputs)
+            pull = self._ask(layer, rows, halves[0], routed)
         else:
             places = self._places[1, number]
             if self._launch.runs:
@@ -101,14 +105,42 @@ class Hosted:
             n = tile.n if gate_panels else 2 * tile.n
             self._launch(
                 kernels.panels_kernel,
-                (8, triton.cdiv(panels.outputs, n), triton.cdiv(count, 8)),
-                *(half.x, self._slots, self._weights[number] if self._mapped else self._slots),
-                *(places, half.linear, half.out, routed["groups"], half.gating, routed["RULE"]),
-                *(layer.weights.shape[1], panels, gate_panels, tile.m, n, k),
+                (8, triton.cdiv(panels.outputs, n), triton.cdiv(count, 8) + bool(pull)),
+                *(half.x, self._slots, places, half.linear, half.out, routed["groups"]),
+                *(half.gating, pull, routed["RULE"], panels, gate_panels, tile.m, n, k),
                 num_warps=tile.warps,
                 num_stages=tile.stages,
             )
-        return self._mailbox if asks else None
+            pull = None
+        if not asks:
+            return None
+        waiting = self._mailbox, self._paces, rows, int(PATIENCE * 1e9)
+        self._launch(await_kernel, (1,), *waiting, num_warps=1)
+        return self._mailbox
+
+    def _ask(self, layer: HostLayer, rows: int, gated: Any, routed: dict) -> tuple | None:
+        """Pulls gates and ups. Returns the pull of the downs, which runs beside their matmul."""
+        number, (_, up, down), size = layer.number, layer.panels, layer.weights.shape[1]
+        room = int(self._staging[0])
+        self._launch(
+            kernels.ask_kernel,
+            (rows,),
+            *(gated.x, tuple(gated.norm), self._mailbox, number, self._places[0, number]),
+            *(self._step_places, self._paces, self._link, self._pulls, room // _UNIT),
+            self._picks[number],
+            **routed,
+            WIDTH=up.inputs,
+            BYTES=size,
+        )
+        if not self.host.link_bandwidth:
+            return None
+        ends = self._weights[number], self._slots[room:], self._pulls
+        first, second = (
+            (*ends, *map(tl.constexpr, (size, *part)))
+            for part in ((0, down.start), (down.start, size))
+        )
+        self._launch(kernels.pull_kernel, (kernels.PULLERS.value,), first, num_warps=8)
+        return second
 
     def _await_stream(self, layer: int) -> None:
         """The next layer's copies then run beside this one's experts and its own attention."""
@@ -142,9 +174,11 @@ class Hosted:
 
     def _time_link(self) -> float:
         source = torch.from_numpy(self.host.memory[: 1 << 27])
-        target = source.to(self._launch.gpu.device, copy=True)
+        target, times = source.to(self._launch.gpu.device, copy=True), []
         torch.cuda.synchronize()
-        started = time.perf_counter()
-        target.copy_(source, non_blocking=True)
-        torch.cuda.synchronize()
-        return len(source) / (time.perf_counter() - started)
+        for _ in range(3):
+            started = time.perf_counter()
+            target.copy_(source, non_blocking=True)
+            torch.cuda.synchronize()
+            times.append(time.perf_counter() - started)
+        return len(source) / min(times)

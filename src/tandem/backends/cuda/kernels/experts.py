@@ -15,7 +15,7 @@ import triton.language as tl
 from tandem.backends.cuda.kernels import routing
 from tandem.backends.cuda.kernels.common import start_next_kernel, wait_for_inputs
 from tandem.backends.cuda.kernels.epilogues import finish_linear, glu, read_linear, store_tile
-from tandem.backends.cuda.kernels.mailbox import await_result
+from tandem.backends.cuda.kernels.mailbox import read_result
 from tandem.backends.cuda.kernels.matmul import load_tile, multiply_add, zero_sums
 from tandem.backends.cuda.kernels.unpacking import unpack_tile
 
@@ -153,13 +153,15 @@ def combine_kernel(
         pair = token.to(tl.int64) * TOP_K + rank
         result = tl.load(results + pair * OUTPUTS + n[None, :], n[None, :] < OUTPUTS)
         terms += ((result, tl.load(pair_weights + pair)),)
+    if mailbox is not None:
+        hosted = read_result(mailbox, token, n[None, :], n[None, :] < OUTPUTS)
     tl.debug_barrier()  # Or ptxas moves each load down to its use, and waits for each.
     total = tl.zeros((1, N), tl.float32)
     for rank in tl.static_range(TOP_K):
         term = terms[rank][0].to(tl.float32) * terms[rank][1]
         total += term if mailbox is None else tl.where(terms[rank][1] == 0, 0.0, term)
     if mailbox is not None:
-        total += await_result(mailbox, token, n[None, :], n[None, :] < OUTPUTS)
+        total += hosted
     FINISH(tl.where(real, total, 0.0), first_n, place, linear, operands, epilogue)
 
 

@@ -1,10 +1,11 @@
 """A layer whose experts are partly on the host: asking the host, and the GPU's own part.
 
-After `route_kernel`, `ask_kernel` leaves some experts to the host, `panels_kernel` multiplies the
-others, and `combine_kernel` waits for the host's sums. `csrc/runner.h` describes the mailbox. The
-kernels' `mailbox` is its memory, its stride, and the columns of inputs, routes and results.
+After `route_kernel`, `ask_kernel` leaves some missing experts to the host, `pull_kernel` copies the
+rest, and `panels_kernel` multiplies all that the GPU then has. After `await_kernel`,
+`combine_kernel` adds the host's sums. `csrc/runner.h` describes the mailbox. The kernels' `mailbox`
+is its memory, its stride, and the columns of inputs, routes and results.
 
-An expert's place is where it starts in the GPU's memory, in units of `UNIT` bytes, or a mark.
+An expert's place is where it starts in the GPU's memory, in units of `UNIT` bytes, or `ON_HOST`.
 """
 
 import triton
@@ -19,10 +20,12 @@ from tandem.backends.cuda.kernels.norm import inverse_rms
 from tandem.backends.cuda.kernels.panels import panel_tile
 
 UNIT = tl.constexpr(128)
-ON_HOST, PULLED = tl.constexpr(-1), tl.constexpr(-2)
+ON_HOST = tl.constexpr(-1)
+PULLERS, _RUN = tl.constexpr(64), tl.constexpr(8192)
+"""Blocks that pull, and the bytes that each asks for at once."""
 
 
-@triton.jit(do_not_specialize=["layer"])
+@triton.jit(do_not_specialize=["layer", "room"])
 def ask_kernel(
     x,
     norm,
@@ -30,26 +33,36 @@ def ask_kernel(
     layer,
     places,
     step_places,
-    pulled_share,
+    paces,
+    link,
+    pulls,
+    room,
     picks,
     router,
     groups,
     pair_weights,
     RULE: tl.constexpr,
     WIDTH: tl.constexpr,
+    BYTES: tl.constexpr,
     CHAINED: tl.constexpr,
 ):
-    """One block per token. Each makes the same choice of the missing experts that the GPU pulls."""
+    """One block per token. Each makes the same choice of the missing experts that the GPU pulls.
+
+    `link` is the seconds that pulling an expert takes, and the least and most share to pull.
+    `pulls` gets their number, then their ids. They will lie in a row, from the place `room`.
+    """
     token, ids = tl.program_id(0), tl.arange(0, triton.next_power_of_2(RULE[0]))
     wait_for_inputs(CHAINED)
     start_next_kernel(CHAINED)
-    exists, share = ids < RULE[0], tl.load(pulled_share)
+    exists, pace = ids < RULE[0], tl.load(paces + tl.num_programs(0) - 1)
+    share = tl.clamp(pace / (pace + tl.load(link)), tl.load(link + 1), tl.load(link + 2))
     sizes = tl.load(groups[0] + ids * routing.COUNT_STRIDE, exists, 0)
     place = tl.load(places + ids, exists, 0)
     missing = (sizes > 0) & (place == ON_HOST)
-    nth = tl.cumsum(missing.to(tl.int32)).to(tl.float32)
-    pulled = missing & ((nth * share).to(tl.int32) > ((nth - 1) * share).to(tl.int32))
-    left = missing & ~pulled
+    nth, absent = tl.cumsum(missing.to(tl.int32)), tl.sum(missing.to(tl.int32))
+    # Both sides should end together. The cores keep one at least, or their pace would go stale.
+    count = tl.minimum(((absent + 0.5) * share).to(tl.int32), absent - 1)
+    pulled, left = missing & (nth <= count), missing & (nth > count)
 
     experts, weights = routing.choose(router, token, RULE)
     own = (experts[:, None] == ids[None, :]) & left[None, :]
@@ -67,23 +80,48 @@ def ask_kernel(
     pairs = token * RULE[1] + tl.arange(0, experts.shape[0])
     tl.store(pair_weights + pairs, 0.0, tl.sum(own.to(tl.int32), 1) > 0)
     if token == 0:
-        tl.store(step_places + ids, tl.where(pulled, PULLED, place), exists)
+        place = tl.where(pulled, room + (nth - 1) * (BYTES // UNIT), place)
+        tl.store(step_places + ids, place, exists)
+        tl.store(pulls, count)
+        tl.store(pulls + nth, ids, pulled)
         tl.store(picks + ids, tl.load(picks + ids, sizes > 0) + sizes, sizes > 0)
         tl.store(picks + RULE[0] + ids, tl.load(picks + RULE[0] + ids, left) + sizes, left)
+
+
+@triton.jit
+def _pull(pull, block, blocks):
+    """Whole lines in order, which the link brings far faster than a matmul's scattered reads.
+
+    `pull` is the host's experts, the room, `pulls`, an expert's bytes and which of them to copy.
+    """
+    host, room, pulls = pull[0], pull[1], pull[2]
+    BYTES: tl.constexpr = pull[3]
+    RUNS: tl.constexpr = (pull[5] - pull[4] + _RUN - 1) // _RUN
+    for run in range(block, tl.load(pulls) * RUNS, blocks):
+        nth = tl.cast(run, tl.int32) // RUNS
+        at = pull[4] + (run - nth * RUNS) * _RUN + tl.arange(0, _RUN)
+        values = tl.load(host + tl.load(pulls + 1 + nth).to(tl.int64) * BYTES + at, at < pull[5])
+        tl.store(room + nth.to(tl.int64) * BYTES + at, values, at < pull[5])
+
+
+@triton.jit
+def pull_kernel(pull, CHAINED: tl.constexpr):
+    wait_for_inputs(CHAINED)
+    start_next_kernel(CHAINED)
+    _pull(pull, tl.program_id(0), tl.num_programs(0))
 
 
 @triton.jit
 def panels_kernel(
     x,
     slots,
-    host,
     places,
     linear,
     out,
     groups,
     gating,
+    pull,
     RULE: tl.constexpr,
-    BYTES: tl.constexpr,
     P: tl.constexpr,
     GATE: tl.constexpr,
     M: tl.constexpr,
@@ -91,17 +129,25 @@ def panels_kernel(
     K: tl.constexpr,
     CHAINED: tl.constexpr,
 ):
-    """As `experts_kernel` with groups. A block takes `N` outputs of `P`, and of any `GATE`."""
+    """As `experts_kernel` with groups. A block takes `N` outputs of `P`, and of any `GATE`.
+
+    With a `pull`, the grid's first plane keeps the link busy meanwhile, for the next matmul.
+    """
     tile, first_n = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0), tl.program_id(1) * N
     wait_for_inputs(CHAINED)
     start_next_kernel(CHAINED)
+    if pull is not None:
+        tile -= tl.num_programs(0)
+        if tile < 0:
+            block = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+            if block < PULLERS:
+                _pull(pull, block, tl.minimum(tl.num_programs(0) * tl.num_programs(1), PULLERS))
+            return
     expert, pairs, first_row = tile_of_groups(groups, tile, RULE[0], M)
     place = tl.load(places + expert, expert >= 0, ON_HOST)
     if place == ON_HOST:
         return
-    weights = tl.where(
-        place == PULLED, host + expert.to(tl.int64) * BYTES, slots + place.to(tl.int64) * UNIT
-    )
+    weights = slots + place.to(tl.int64) * UNIT
     rows = tl.where(pairs < NO_ROW, first_row + tl.arange(0, M), NO_ROW)
     sources = rows if GATE is None else tl.where(pairs < NO_ROW, pairs // RULE[1], NO_ROW)
 

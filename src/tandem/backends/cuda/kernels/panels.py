@@ -1,7 +1,7 @@
 """Weights as the CPU packs them, unpacked for the tensor cores. See `csrc/formats.h`.
 
 `P` is a `host_experts.Panels`. A tile is held as [blocks, inputs of a block, outputs], since a
-panel has its outputs side by side. Every byte is loaded once, for it may come over the link.
+panel has its outputs side by side.
 """
 
 import triton
