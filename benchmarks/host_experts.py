@@ -28,6 +28,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from tandem.backends.choose import choose_device
 from tandem.checkpoints.checkpoint import open_checkpoint
@@ -97,8 +98,8 @@ def timed(model: str, whole: bool = False, **options: Any) -> None:
     print(f"  8,192 tokens: {1e3 * min(seconds(engine, 1, 8192, 1) for _ in range(2)):.0f} ms")
     if whole:
         print(f"  eight requests: {8 * 256 / seconds(engine, 8, 128, 256):.1f} tokens a second")
-    free, total = choose_device(options["device"]).memory()
-    print(f"  in use on the GPU: {((total or free) - free) / 1e9:.1f} GB")
+    free, total = torch.cuda.mem_get_info()  # With what torch keeps for reuse.
+    print(f"  in use on the GPU: {(total - free) / 1e9:.2f} GB")
     if not (residency := engine.residency):
         return
     backend: Any = engine.store

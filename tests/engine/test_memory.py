@@ -51,6 +51,17 @@ def test_a_share_of_the_gpu_includes_cudas_own_context_but_no_other_program(fold
     assert allowed(10 * GIB) == allowed(20 * GIB) > allowed(0) - GIB
 
 
+def test_a_deep_model_leaves_more_room_for_its_graphs(tmp_path):
+    def left(layers):
+        (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B | {"num_hidden_layers": layers}))
+        card = Memory(80 * GIB, 80 * GIB)
+        return (
+            40 * GIB - plan_for(str(tmp_path), CUDA, card, gpu_memory_utilization=0.5).allowed_bytes
+        )
+
+    assert [left(layers) for layers in (16, 40, 80)] == [GIB // 2, GIB // 2, GIB]
+
+
 def test_the_longest_context_that_fits(folder):
     card = Memory(24 * GIB, 24 * GIB)
     whole = plan_for(folder, CUDA, card)
@@ -131,7 +142,7 @@ def test_a_mixture_keeps_as_many_experts_as_leave_a_useful_context(tmp_path, opt
         return replace(plan, fixed_bytes=plan.fixed_bytes + 465 * 2**20).longest_context
 
     assert 0.2 < share < 0.6 and context_after_loading(share) > useful - 2048  # One expert's room.
-    assert context_after_loading(share + 0.02) < useful
+    assert context_after_loading(share + 0.01) < useful
 
 
 @pytest.mark.parametrize(("size", "given"), [(32, None), (16, 0.1), (16, 1)])

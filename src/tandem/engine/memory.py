@@ -15,11 +15,13 @@ from tandem.backends.pages import PageLayout
 from tandem.errors import OptionError
 from tandem.graph.costs import Costs
 from tandem.graph.graph import Graph, vocab_size
+from tandem.graph.nodes import Experts, GatedLinear
 from tandem.kvcache.groups import CacheGroups
 from tandem.options import EngineOptions
 
-_GRAPH_BYTES = 2**29
-"""Left free on a GPU for graphs, kernels and cuBLAS, which come after the KV pool."""
+_GRAPH_BYTES, _GRAPH_LAYERS = 2**29, 40
+"""Left free on a GPU for graphs, kernels and cuBLAS, which come after the KV pool, and the layers
+that this is enough for. Each launch in each graph takes about 12 kB."""
 _CONTEXT_BYTES = 600 * 2**20
 """The most that CUDA itself has taken for this process by the time that it plans."""
 _UNSEEN_BYTES = 480 * 2**20
@@ -135,8 +137,8 @@ class MemoryPlan:
         cache = self.groups.pages_to_run(first.useful_context) * self.page_bytes
         room = self.allowed_bytes - none.fixed_bytes - _UNSEEN_BYTES
         room -= first.options.kv_cache_memory_bytes or cache
-        hundredths = int(99 * room / max(most.fixed_bytes - none.fixed_bytes, 1))
-        return with_share(min(max(hundredths, 0), 99) / 100)
+        thousandths = int(990 * room / max(most.fixed_bytes - none.fixed_bytes, 1))
+        return with_share(min(max(thousandths, 0), 990) / 1000)
 
     def require_host(self, free: int) -> None:
         first = self.residents[0]
@@ -158,7 +160,10 @@ class MemoryPlan:
         if total is None:
             return free
         share = 1 if options.kv_cache_memory_bytes else options.gpu_memory_utilization
-        return min(int(total * share) - min(total - free, _CONTEXT_BYTES), free) - _GRAPH_BYTES
+        nodes = (node for each in self.residents for node in each.graph.nodes)
+        layers = sum(isinstance(node, Experts | GatedLinear) for node in nodes)
+        graphs = _GRAPH_BYTES * max(layers, _GRAPH_LAYERS) // _GRAPH_LAYERS
+        return min(int(total * share) - min(total - free, _CONTEXT_BYTES), free) - graphs
 
     @property
     def pages(self) -> int:
