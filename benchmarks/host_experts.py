@@ -1,7 +1,7 @@
 """Tests, stresses and times a model that is larger than the GPU.
 
     python benchmarks/host_experts.py --timed qwen3-30b-a3b-Q4_K.gguf --real granite-Q4_K_M.gguf
-                                      [--large gpt-oss-120b] [--only PART...]
+                                      [--large gpt-oss-120b] [--by-hand SHARE] [--only PART...]
 
 | Part | Does |
 | stress | Runs the GPU's tests while their process is stopped and resumed at random |
@@ -11,8 +11,8 @@
 | parity | Each placement's logprobs of real text, against float32 |
 | follow | The share of real text's picks that have a slot, beside that of fixed slots |
 
-`--large` is a folder with a config, and adds minutes of packing. With `--device portable`
-the last two parts need no GPU.
+`--large` is a folder with a config, and adds minutes of packing. `--by-hand` is a share of the
+experts to time in the same 12 GB. With `--device portable` the last two parts need no GPU.
 """
 
 import argparse
@@ -95,7 +95,8 @@ def timed(model: str, whole: bool = False, **options: Any) -> None:
     seconds(engine, 1, 16, 4)
     rates = sorted(256 / seconds(engine, 1, 128, 256) for _ in range(3))
     print("  one request: {1:.1f} tokens a second ({0:.1f} to {2:.1f})".format(*rates))
-    print(f"  8,192 tokens: {1e3 * min(seconds(engine, 1, 8192, 1) for _ in range(2)):.0f} ms")
+    if engine.info.max_model_len > 8192:
+        print(f"  8,192 tokens: {1e3 * min(seconds(engine, 1, 8192, 1) for _ in range(2)):.0f} ms")
     if whole:
         print(f"  eight requests: {8 * 256 / seconds(engine, 8, 128, 256):.1f} tokens a second")
     free, total = torch.cuda.mem_get_info()  # With what torch keeps for reuse.
@@ -125,6 +126,8 @@ def logprobs(model: str, length: int, **options: Any) -> np.ndarray:
     if "gpu_memory_utilization" not in options:
         options["kv_cache_memory_bytes"] = 2**29
     engine = open_engine(model, max_model_len=2048, max_num_seqs=4, **options)
+    if "+" in options["device"] and len(engine.info.weights) < 2:
+        sys.exit(f"{options} left the whole model on one device")
     [update] = run(engine, real_texts(model, length)[2:3], 1, prompt_logprobs=0)
     return np.array([score.logprob for score in update.prompt_scores or ()])
 
@@ -185,6 +188,7 @@ def main() -> None:
     )
     for name in "--timed", "--real", "--large":
         parser.add_argument(name)
+    parser.add_argument("--by-hand", type=float)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--tokens", type=int, default=600, help="Of each real text")
@@ -197,7 +201,9 @@ def main() -> None:
     for share in (0.0, 2 / 3, 1.0) if given.timed and "curve" in parts else ():
         apart(timed, given.timed, device=device, gpu_experts=share)
     if given.timed and "fit" in parts:
-        apart(timed, given.timed, device=device, gpu_memory_utilization=share_of_gpu(12e9))
+        small = {"device": device, "gpu_memory_utilization": share_of_gpu(12e9)}
+        for chosen in dict.fromkeys([None, given.by_hand]):
+            apart(timed, given.timed, gpu_experts=chosen, **small)
     if given.large and "fit" in parts:
         limit = {"gpu_memory_utilization": share_of_gpu(24e9), "load_format": "dummy"}
         apart(timed, given.large, device=device, **limit)

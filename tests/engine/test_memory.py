@@ -59,7 +59,7 @@ def test_a_deep_model_leaves_more_room_for_its_graphs(tmp_path):
             40 * GIB - plan_for(str(tmp_path), CUDA, card, gpu_memory_utilization=0.5).allowed_bytes
         )
 
-    assert [left(layers) for layers in (16, 40, 80)] == [GIB // 2, GIB // 2, GIB]
+    assert [left(layers) for layers in (16, 64, 128)] == [GIB // 2, GIB // 2, GIB]
 
 
 def test_the_longest_context_that_fits(folder):
@@ -121,6 +121,15 @@ def test_a_draft_on_the_same_device_counts(tiny_model, monkeypatch):
     assert start_engine(options).info.kv_pages
     with pytest.raises(OptionError, match="does not fit"):
         start_engine(replace(options, draft_model=options.model))
+
+
+def test_the_device_is_probed_before_the_pool_takes_its_memory(tiny_model, monkeypatch):
+    calls = []
+    monkeypatch.setattr(Device, "bandwidth", lambda *_: calls.append("probe") or 1e9)
+    monkeypatch.setattr(Device, "memory", lambda _: calls.append("plan") or Memory(GIB))
+    options = EngineOptions(model=str(tiny_model("qwen3-moe")), device="portable", gpu_experts=0.5)
+    start_engine(options)
+    assert calls[-2:] == ["probe", "plan"]
 
 
 def mixture_in(folder):

@@ -19,14 +19,14 @@ from tandem.graph.nodes import Experts, GatedLinear
 from tandem.kvcache.groups import CacheGroups
 from tandem.options import EngineOptions
 
-_GRAPH_BYTES, _GRAPH_LAYERS = 2**29, 40
+_GRAPH_BYTES, _GRAPH_LAYERS = 2**29, 64
 """Left free on a GPU for graphs, kernels and cuBLAS, which come after the KV pool, and the layers
-that this is enough for. Each launch in each graph takes about 12 kB."""
+that this is enough for. A mixture of 48 layers takes 340 MB, most of it in graphs."""
 _CONTEXT_BYTES = 600 * 2**20
 """The most that CUDA itself has taken for this process by the time that it plans."""
 _UNSEEN_BYTES = 480 * 2**20
 """The kernels' own, which no graph shows: 450 MiB beside experts on the host. The KV cache gives
-way to it, and experts cannot."""
+way to it, and weights cannot."""
 _LEAST_CONTEXT, _USEFUL_CONTEXT = 4096, 16384
 """A model that leaves a GPU room for less than the first is spread, until it has the second."""
 _PANEL_PADDING = 1.02
@@ -120,6 +120,11 @@ class MemoryPlan:
             return self.fixed_bytes + first.options.kv_cache_memory_bytes > self.allowed_bytes
         return self.longest_context < min(first.limits.context, _LEAST_CONTEXT)
 
+    @property
+    def with_workspaces(self) -> "MemoryPlan":
+        """As it may be after loading, for choosing how many weights a device takes."""
+        return replace(self, fixed_bytes=self.fixed_bytes + _UNSEEN_BYTES * (self.kind is CUDA))
+
     def fitted(self) -> "MemoryPlan":
         """If a mixture is too large for the GPU, with as many experts as leave a useful context."""
         first, *rest = self.residents
@@ -135,7 +140,7 @@ class MemoryPlan:
         except OptionError:  # It has no experts, or the host cannot compute them.
             return self
         cache = self.groups.pages_to_run(first.useful_context) * self.page_bytes
-        room = self.allowed_bytes - none.fixed_bytes - _UNSEEN_BYTES
+        room = self.allowed_bytes - none.with_workspaces.fixed_bytes
         room -= first.options.kv_cache_memory_bytes or cache
         thousandths = int(990 * room / max(most.fixed_bytes - none.fixed_bytes, 1))
         return with_share(min(max(thousandths, 0), 990) / 1000)

@@ -27,11 +27,12 @@ class Placed(NamedTuple):
         return cls(name, int(resident.weight_bytes(kind)), seconds)
 
 
-def with_host(device: Device, resident: Resident, host: HostExperts) -> list[Placed]:
+def with_host(
+    device: Device, bandwidth: float, resident: Resident, host: HostExperts
+) -> list[Placed]:
     """As if experts were picked evenly, which is the worst case."""
     missing, node = float((host.residency.slots < 0).mean()), next(iter(host.layers))
     read = host.memory.size * node.routing.top_k / len(node.up)
-    bandwidth = device.bandwidth(resident.options.threads, read)
     seconds = missing * read / (host.bandwidth + PULL_SPEED * host.link_bandwidth)
     beyond = max(seconds - read / (bandwidth * _READ_SPEED), 0)  # The two work at the same time.
     own = Placed.of(device.name, resident, device.kind, bandwidth)

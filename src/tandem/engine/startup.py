@@ -86,6 +86,9 @@ def start_engine(
         return _start_pooling(device, model, residents.plan, policy)
 
     images = _image_encoder(device, model, *residents.tower) if residents.tower else None
+    read_bytes = residents.whole.costs(device.kind).read_bytes
+    # Now, since the probe takes memory that the KV pool will not leave.
+    bandwidth = device.bandwidth(options.threads, read_bytes(1)) if options.hosts_experts else 0
     executor, drafter, host = _load(device, model, residents, split)
     executor.images, kv = images.batch_for if images else None, executor.kv
     pages, groups = executor.pages, kv.layout.groups(kv.kv_dtype)
@@ -99,7 +102,9 @@ def start_engine(
         prefix_caching=options.enable_prefix_caching,
         groups=groups,
     )
-    placed = with_host(device, residents.whole, host) if host else split.placed if split else []
+    placed = split.placed if split else []
+    if host:
+        placed = with_host(device, bandwidth, residents.whole, host)
     page_bytes = kv.layout.page_bytes(kv.kv_dtype)
     graph = headed.joined if headed else model.graph()
     info = EngineInfo(
@@ -122,7 +127,6 @@ def start_engine(
     if options.asks_for_drafts or headed:
         drafter = remote_drafter(limits) if remote_drafter else drafter
         drafter = drafter or NgramDrafter(executor.drafts)
-        read_bytes = residents.whole.costs(device.kind).read_bytes
         speculator = Speculator(drafter, limits.logit_rows, options.draft_tokens, read_bytes)
     elif serving:
         scheduler.turns = turns_for(executor.step_seconds())

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 from contextlib import closing
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -58,7 +59,7 @@ def layers_of(found):
         ((gpu(24), gpu(24)), [13, 19]),
         ((gpu(24, 2), gpu(12), gpu(12)), [13, 10, 9]),
         ((gpu(24), gpu(24, 3)), [4, 28]),
-        ((gpu(24), gpu(8, 3)), [18, 14]),
+        ((gpu(24), gpu(8, 3)), [20, 12]),
         ((HOST, HOST), [13, 19]),
         ((gpu(24), HOST), [32, None]),
         ((gpu(12), gpu(12), HOST), [13, 19, None]),
@@ -74,7 +75,9 @@ def test_like_devices_share_by_speed_as_memory_lets_and_a_cpu_gets_only_the_rest
 def test_gpus_are_filled_but_for_a_useful_context(large, sites):
     found = plans(large, *sites)
     assert sum(layers_of(found)) == 32
-    contexts = [plan.longest_context for plan in found if plan.kind is CUDA]
+    gpus = [plan for plan in found if plan.kind is CUDA]
+    # Loading takes more than a graph shows.
+    contexts = [replace(p, fixed_bytes=p.fixed_bytes + 465 * 2**20).longest_context for p in gpus]
     assert USEFUL_CONTEXT <= min(contexts) < 2 * USEFUL_CONTEXT
 
 

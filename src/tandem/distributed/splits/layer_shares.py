@@ -15,7 +15,7 @@ from tandem.graph.nodes import Add, Attention, Embed, Norm
 from tandem.models.model import Model
 from tandem.options import EngineOptions
 
-_BLENDS = (1, 0.75, 0.5, 0.25, 0)
+_BLENDS = tuple(eighths / 8 for eighths in range(8, -1, -1))
 """From shares by speed alone to shares by memory alone."""
 _SHARED_FULLNESS = 0.9
 """The most that weights may take of several GPUs, if none is to be left to the CPU."""
@@ -66,7 +66,7 @@ class LayerShares:
         def fits(on_cpus: float | None, blend: float = 0) -> bool:
             plans = zip(sites, self._plans(self._ends(on_cpus, blend)), strict=True)
             judged = (plan for site, plan in plans if plan and (site.is_gpu or not mixed))
-            return all(plan.longest_context >= whole.useful_context for plan in judged)
+            return all(p.with_workspaces.longest_context >= whole.useful_context for p in judged)
 
         on_cpus = None
         if mixed:
