@@ -1,9 +1,14 @@
 """What fits is known before anything loads."""
 
+import gc
 import json
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
+import torch
 
 from tandem import LLM, host
 from tandem.backends.capabilities import CPU, CUDA
@@ -89,6 +94,14 @@ def test_a_refusal_names_the_changes_after_which_it_fits(folder, kind, memory, o
         plan_for(folder, kind, memory, **options).require_pages()
 
 
+def test_a_refusal_names_the_context_if_its_tables_are_what_does_not_fit(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B | {"max_position_embeddings": 2**21}))
+    card = Memory(20 * GIB, 20 * GIB)
+    with pytest.raises(OptionError, match="a lower --max-model-len"):
+        plan_for(str(tmp_path), CUDA, card).require_pages()
+    assert plan_for(str(tmp_path), CUDA, card, max_model_len=8192).longest_context == 8192
+
+
 def test_an_fp8_checkpoint_is_known_to_fit_before_its_download(tmp_path):
     scheme = {"quantization_config": {"quant_method": "compressed-tensors"}}
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B | scheme))
@@ -112,6 +125,37 @@ def test_the_plan_knows_what_the_cpu_will_hold(tiny_model, name, options):
     held = sum(backend._weights.matrix(tensor).bytes for tensor in matrices)
     assert resident.costs(CPU).stored_bytes == pytest.approx(held, rel=0.05)
     assert plan.page_bytes == backend.page_bytes
+
+
+def tensor_bytes():
+    gc.collect()
+    storages = (x.untyped_storage() for x in gc.get_objects() if type(x) is torch.Tensor)
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [{"max_position_embeddings": 2**17}, {"intermediate_size": 4096}],
+    ids=["long", "wide"],
+)
+def test_the_plan_knows_what_cuda_will_hold(gpu, tmp_path, sizes):
+    small = {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 256}
+    small |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = LLAMA_8B | small | {"max_position_embeddings": 256} | sizes
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    plan = plan_for(str(tmp_path), CUDA, Memory(GIB, GIB), load_format="dummy")
+    [resident], before = plan.residents, tensor_bytes()
+    backend = Device(CUDA, gpu).open([resident.graph], resident.limits, resident.options)
+    assert plan.fixed_bytes == pytest.approx(tensor_bytes() - before, rel=0.05)
+    assert plan.page_bytes == backend.page_bytes
+
+
+def test_the_plan_for_cuda_in_tritons_interpreter():
+    pytest.importorskip("triton")
+    command = [sys.executable, "-m", "pytest", "-p", "tests.support.interpreter", __file__]
+    root = Path(__file__).parents[2]
+    done = subprocess.run([*command, "-k", "what_cuda"], cwd=root, capture_output=True, text=True)
+    assert "2 passed" in done.stdout, done.stdout + done.stderr
 
 
 def test_a_draft_on_the_same_device_counts(tiny_model, monkeypatch):
@@ -148,10 +192,20 @@ def test_a_mixture_keeps_as_many_experts_as_leave_a_useful_context(tmp_path, opt
 
     def context_after_loading(share):
         plan = plan_for(folder, CUDA, card, gpu_experts=share, **options)
-        return replace(plan, fixed_bytes=plan.fixed_bytes + 465 * 2**20).longest_context
+        return replace(plan, fixed_bytes=plan.fixed_bytes + 400 * 2**20).longest_context
 
     assert 0.2 < share < 0.6 and context_after_loading(share) > useful - 2048  # One expert's room.
     assert context_after_loading(share + 0.01) < useful
+
+
+@pytest.mark.parametrize("options", [{}, {"kv_cache_memory_bytes": GIB // 4}])
+def test_a_mixture_that_would_only_just_fit_still_has_a_context_after_loading(tmp_path, options):
+    folder, shares = mixture_in(tmp_path), set()
+    for size in range(22 * GIB, 27 * GIB, GIB // 8):
+        plan = plan_for(folder, CUDA, Memory(size, size), **options).fitted()
+        shares.add(plan.residents[0].options.gpu_experts)
+        assert replace(plan, fixed_bytes=plan.fixed_bytes + 400 * 2**20).longest_context >= 4096
+    assert None in shares and len(shares) > 1
 
 
 @pytest.mark.parametrize(("size", "given"), [(32, None), (16, 0.1), (16, 1)])

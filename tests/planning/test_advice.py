@@ -52,7 +52,7 @@ def test_where_they_cannot_the_plan_says_why_and_what_would(plan, monkeypatch):
 
 
 def test_a_context_that_does_not_fit_is_not_recommended(plan, run, shapes):
-    result = plan("--hardware rtx-4090 --max-model-len 128k")
+    result = plan("--hardware rtx-4090 --max-model-len 128K")
     fitting = result["options"][0]["longest_context"]
     assert not result["feasible"] and result["command"] is None and 35_000 < fitting < 50_000
     _, out, _ = run("plan", shapes["8b"], "--hardware=rtx-4090", "--max-model-len=128k")
@@ -92,3 +92,19 @@ def test_more_experts_on_the_card_are_faster(run, tmp_path):
     assert chosen["placement"] == fixed["placement"] == "host experts"
     assert fixed["description"] == "rtx-4080 + desktop for 100%"
     assert "--gpu-experts 0" in fixed["command"] and rate(chosen) > 1.2 * rate(fixed)
+
+
+@pytest.mark.slow
+def test_a_mixture_that_only_just_fits_is_planned_as_it_would_start(run, tmp_path):
+    def placements(*flags):
+        hardware = "--hardware=rtx-4090", "--hardware=desktop", "--max-num-seqs=8"
+        flags = "--gpu-memory-utilization=0.925", *hardware, *flags
+        status, out, err = run("plan", mixture_in(tmp_path), "--json", *flags)
+        assert status == 0, err
+        options = json.loads(out)["options"]
+        return {o["description"]: o["longest_context"] for o in options if o["capacity"]}
+
+    assert 4096 < placements("--gpu-experts=1")["rtx-4090"] < 8192
+    [(best, context), *others] = placements().items()
+    assert best.startswith("rtx-4090 + desktop for") and "rtx-4090" not in dict(others)
+    assert 16384 <= context < 16384 + 4096  # The room of two experts.

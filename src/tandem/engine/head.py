@@ -48,7 +48,8 @@ def fit_head(model: Model, plan: MemoryPlan) -> tuple[Headed | None, MemoryPlan]
         if headed:
             larger = MemoryPlan.of([resident, *others], plan.kind, plan.memory)
             ample = 0 if options.draft_model else options.max_model_len or _AMPLE_CONTEXT
-            if larger.longest_context >= max(min(plan.longest_context, ample), 1):
+            without, left = (each.with_workspaces.longest_context for each in (plan, larger))
+            if left >= max(min(without, ample), 1):
                 return headed, larger
             raise OptionError("it would leave too little memory for the KV cache")
     except (CheckpointError, OptionError) as error:

@@ -1,5 +1,6 @@
 """The memory plan: what a device must hold, and how much KV cache then fits, before any loading."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -24,8 +25,8 @@ _GRAPH_BYTES, _GRAPH_LAYERS = 2**29, 64
 that this is enough for. A mixture of 48 layers takes 340 MB, most of it in graphs."""
 _CONTEXT_BYTES = 600 * 2**20
 """The most that CUDA itself has taken for this process by the time that it plans."""
-_UNSEEN_BYTES = 480 * 2**20
-"""The kernels' own, which no graph shows: 450 MiB beside experts on the host. The KV cache gives
+_UNSEEN_BYTES = 415 * 2**20
+"""The kernels' own, which no graph shows: 385 MiB beside experts on the host. The KV cache gives
 way to it, and weights cannot."""
 _LEAST_CONTEXT, _USEFUL_CONTEXT = 4096, 16384
 """A model that leaves a GPU room for less than the first is spread, until it has the second."""
@@ -78,10 +79,17 @@ class Resident:
         scratch = limits.step_tokens * costs.scratch_values
         logits = limits.logit_rows * vocab_size([self.graph])
         if kind is CUDA:  # The sampler's copies of the logits take turns with the scratch.
-            buffers = 2 * values + max(2 * scratch, 9 * logits)
+            buffers = 2 * values + max(2 * scratch, 9 * logits) + self._table_bytes()
         else:
             buffers = 4 * (values + scratch + logits)
         return self.weight_bytes(kind, costs) + buffers
+
+    def _table_bytes(self) -> int:
+        """CUDA holds each row's tokens and pages, and the rotations, for the whole context."""
+        layout, context = PageLayout.of(self.graph), self.limits.context
+        row = context + sum(layout.table_lengths(CUDA.kv_dtype(self.options), context))
+        pairs = sum(len(rope.inverse_frequencies) for rope in {n.spec.rope for n in layout.kv})
+        return 4 * (self.limits.rows * row + 2 * pairs * context)
 
     @property
     def useful_context(self) -> int:
@@ -115,10 +123,10 @@ class MemoryPlan:
 
     @property
     def is_cramped(self) -> bool:
-        first = self.residents[0]
+        first, loaded = self.residents[0], self.with_workspaces
         if first.options.kv_cache_memory_bytes:
-            return self.fixed_bytes + first.options.kv_cache_memory_bytes > self.allowed_bytes
-        return self.longest_context < min(first.limits.context, _LEAST_CONTEXT)
+            return loaded.fixed_bytes + first.options.kv_cache_memory_bytes > self.allowed_bytes
+        return loaded.longest_context < min(first.limits.context, _LEAST_CONTEXT)
 
     @property
     def with_workspaces(self) -> "MemoryPlan":
@@ -219,6 +227,7 @@ class MemoryPlan:
             "a smaller --kv-cache-memory-bytes": {"kv_cache_memory_bytes": None},
             "a higher --gpu-memory-utilization": {"gpu_memory_utilization": 1},
             "--max-num-batched-tokens 256": {"max_num_batched_tokens": 256},
+            "a lower --max-model-len": {"max_model_len": _LEAST_CONTEXT},
             "a lower --gpu-experts": {"gpu_experts": 0}
             if self.residents[0].options.gpu_experts
             else {},
@@ -228,7 +237,8 @@ class MemoryPlan:
             changed = []
             for each in self.residents:
                 tokens = change.get("max_num_batched_tokens", each.limits.step_tokens)
-                limits = replace(each.limits, step_tokens=tokens)
+                context = min(change.get("max_model_len", math.inf), each.limits.context)
+                limits = replace(each.limits, step_tokens=tokens, context=context)
                 changed.append(
                     replace(each, limits=limits, options=replace(each.options, **change))
                 )

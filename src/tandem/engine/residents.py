@@ -123,6 +123,6 @@ def resident_tower(tower: Tower, limits: Limits, options: EngineOptions) -> Resi
             "set language_model_only"
         )
     patches = max(min(vision.most_patches, limits.context * vision.merge**2), limits.step_tokens)
-    own = replace(limits, step_tokens=patches, logit_rows=0)
+    own = replace(limits, step_tokens=patches, rows=0, logit_rows=0)
     options = replace(options, quantization=None, gpu_experts=None)
     return Resident(tower.graph(outline=True), own, options, False)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tandem.checkpoints.types import Tensor
 from tandem.graph.fusion import Fused, schedule
 from tandem.graph.graph import ADAPTERS, Graph
-from tandem.graph.nodes import DeltaRule, Embed, Experts, Node, Role
+from tandem.graph.nodes import DeltaRule, Embed, Experts, GatedLinear, Node, Role
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,4 +78,4 @@ def _flops(ops: Iterable[Fused]) -> int:
 def _scratch(node: Node) -> int:
     if isinstance(node, Experts):
         return node.routing.top_k * (node.up[0].shape[0] + node.width)
-    return node.width
+    return 2 * node.width if isinstance(node, GatedLinear) else node.width

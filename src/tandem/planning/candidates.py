@@ -29,7 +29,17 @@ def list_candidates(setup: Setup, hardware: Hardware, workload: Workload) -> lis
             iter(refusals.values()), "gpu_experts needs a mixture, a GPU and a CPU, with room"
         )
         raise OptionError(f"no device of this hardware can serve that: {cause}")
-    return [server for server, refusal in refusals.items() if not refusal]
+    servers = [server for server, refusal in refusals.items() if not refusal]
+    if any(server.overflow for server in servers):
+        return [server for server in servers if not _only_just_fits(setup, server)]
+    return servers
+
+
+def _only_just_fits(setup: Setup, server: ServerLayout) -> bool:
+    """Then its command would put experts on the host, which is another candidate."""
+    plans = server.memory_plans(setup).items()
+    whole = (plan for (_, role), plan in plans if role in ("engine", "drafting engine", "prefill"))
+    return not server.overflow and any(plan.pages and plan.fitted() is not plan for plan in whole)
 
 
 def _layouts(setup: Setup, hardware: Hardware, workload: Workload) -> Iterator[ServerLayout]:

@@ -55,7 +55,7 @@ def overflows(setup: Setup, gpu: DeviceProfile, cpus: list[DeviceProfile]) -> It
     plan = replace(setup.held(CUDA, "engine").memory, memory=Memory(*[int(gpu.memory)] * 2))
     if not (plan.is_cramped or setup.options.hosts_experts):
         return
-    fitted = plan.fitted()
+    fitted = plan.fitted().with_workspaces
     first = fitted.residents[0]
     size = first.host_bytes(CUDA)
     hosts = [cpu for cpu in cpus if 0 < size <= cpu.memory and fitted.pages]

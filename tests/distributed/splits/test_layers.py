@@ -77,7 +77,7 @@ def test_gpus_are_filled_but_for_a_useful_context(large, sites):
     assert sum(layers_of(found)) == 32
     gpus = [plan for plan in found if plan.kind is CUDA]
     # Loading takes more than a graph shows.
-    contexts = [replace(p, fixed_bytes=p.fixed_bytes + 465 * 2**20).longest_context for p in gpus]
+    contexts = [replace(p, fixed_bytes=p.fixed_bytes + 400 * 2**20).longest_context for p in gpus]
     assert USEFUL_CONTEXT <= min(contexts) < 2 * USEFUL_CONTEXT
 
 
