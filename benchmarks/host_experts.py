@@ -1,7 +1,7 @@
 """Tests, stresses and times a model that is larger than the GPU.
 
     python benchmarks/host_experts.py --timed qwen3-30b-a3b-Q4_K.gguf --real granite-Q4_K_M.gguf
-                                      [--large gpt-oss-120b] [--by-hand SHARE] [--only PART...]
+                                      [--large gpt-oss-120b] [--by-hand SHARE...] [--only PART...]
 
 | Part | Does |
 | stress | Runs the GPU's tests while their process is stopped and resumed at random |
@@ -11,8 +11,9 @@
 | parity | Each placement's logprobs of real text, against float32 |
 | follow | The share of real text's picks that have a slot, beside that of fixed slots |
 
-`--large` is a folder with a config, and adds minutes of packing. `--by-hand` is a share of the
-experts to time in the same 12 GB. With `--device portable` the last two parts need no GPU.
+`--large` is a folder with a config, and adds minutes of packing. `--by-hand` gives shares of the
+experts, which take three turns with the automatic one in its 12 GB. With `--device portable` the
+last two parts need no GPU.
 """
 
 import argparse
@@ -90,8 +91,9 @@ def stress() -> None:
 
 def timed(model: str, whole: bool = False, **options: Any) -> None:
     started = time.perf_counter()
-    engine = open_engine(model, max_model_len=16384, **options)
+    engine = open_engine(model, **options)
     print(f"\n{options}, up in {time.perf_counter() - started:.0f} s: {engine.info.summary}")
+    print(f"  context: {engine.info.max_model_len:,} tokens")
     seconds(engine, 1, 16, 4)
     rates = sorted(256 / seconds(engine, 1, 128, 256) for _ in range(3))
     print("  one request: {1:.1f} tokens a second ({0:.1f} to {2:.1f})".format(*rates))
@@ -188,7 +190,7 @@ def main() -> None:
     )
     for name in "--timed", "--real", "--large":
         parser.add_argument(name)
-    parser.add_argument("--by-hand", type=float)
+    parser.add_argument("--by-hand", type=float, nargs="+", default=[])
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--tokens", type=int, default=600, help="Of each real text")
@@ -196,13 +198,14 @@ def main() -> None:
     parts, device = given.only, given.device
     if "stress" in parts:
         stress()
+    roomy = {"device": device, "max_model_len": 16384}
     if given.timed and "rows" in parts:
-        apart(timed, given.timed, True, device=device, gpu_experts=1 / 3)
+        apart(timed, given.timed, True, gpu_experts=1 / 3, **roomy)
     for share in (0.0, 2 / 3, 1.0) if given.timed and "curve" in parts else ():
-        apart(timed, given.timed, device=device, gpu_experts=share)
+        apart(timed, given.timed, gpu_experts=share, **roomy)
     if given.timed and "fit" in parts:
         small = {"device": device, "gpu_memory_utilization": share_of_gpu(12e9)}
-        for chosen in dict.fromkeys([None, given.by_hand]):
+        for chosen in [None, *given.by_hand] * (3 if given.by_hand else 1):
             apart(timed, given.timed, gpu_experts=chosen, **small)
     if given.large and "fit" in parts:
         limit = {"gpu_memory_utilization": share_of_gpu(24e9), "load_format": "dummy"}
