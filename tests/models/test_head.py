@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from tandem.backends.cpu.device import instruction_set
 from tandem.backends.pages import PageLayout
 from tandem.models.model import Model
 from tandem.options import EngineOptions
@@ -53,7 +54,10 @@ def test_its_logits_match_plain_pytorch(device, tiny_model, tmp_path, name):
         pytest.skip("in 16 bits, a random router's near ties go either way")
     folder = write_with_head(tiny_model(name), tmp_path)
     most = {"portable": 1e-4, "cpu": 3e-3, "cuda": 4e-2}[device]
-    assert_guesses_as_published(HeadDriver(folder, device, step_tokens=48), folder, most)
+    # With BF16 weights these two round the activations too, which would hide a small mistake.
+    dtype = "float32" if device == "cpu" and instruction_set() in ("bf16", "amx") else "auto"
+    driver = HeadDriver(folder, device, step_tokens=48, dtype=dtype)
+    assert_guesses_as_published(driver, folder, most)
 
 
 def test_the_models_own_logits_keep_their_bits(device, tiny_model, tmp_path):
