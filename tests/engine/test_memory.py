@@ -2,10 +2,7 @@
 
 import gc
 import json
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -148,14 +145,6 @@ def test_the_plan_knows_what_cuda_will_hold(gpu, tmp_path, sizes):
     backend = Device(CUDA, gpu).open([resident.graph], resident.limits, resident.options)
     assert plan.fixed_bytes == pytest.approx(tensor_bytes() - before, rel=0.05)
     assert plan.page_bytes == backend.page_bytes
-
-
-def test_the_plan_for_cuda_in_tritons_interpreter():
-    pytest.importorskip("triton")
-    command = [sys.executable, "-m", "pytest", "-p", "tests.support.interpreter", __file__]
-    root = Path(__file__).parents[2]
-    done = subprocess.run([*command, "-k", "what_cuda"], cwd=root, capture_output=True, text=True)
-    assert "2 passed" in done.stdout, done.stdout + done.stderr
 
 
 def test_a_draft_on_the_same_device_counts(tiny_model, monkeypatch):

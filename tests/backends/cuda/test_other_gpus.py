@@ -155,8 +155,10 @@ def test_an_encoders_kernels_fit_without_hoppers_memory(monkeypatch):
     [
         "tests/backends/test_nodes.py::test_against_the_portable_backend[a_recurrent_hybrid-cuda]",
         "tests/speculation/test_lossless.py::test_a_gpu_drafts_the_same_ahead_as_in_turns[ngram]",
+        "tests/engine/test_memory.py::test_the_plan_knows_what_cuda_will_hold[long]",
+        "tests/engine/test_memory.py::test_the_plan_knows_what_cuda_will_hold[wide]",
     ],
-    ids=["hybrid", "drafts"],
+    ids=["hybrid", "drafts", "long plan", "wide plan"],
 )
 def test_in_tritons_interpreter(test):
     """In a process of its own, since Triton chooses once whether to interpret."""
