@@ -12,14 +12,14 @@ import torch
 from tandem.backends.capabilities import CPU
 from tandem.backends.cpu.device import native
 from tandem.backends.cpu.packing import pack
-from tandem.backends.host_experts import Panels
+from tandem.backends.host_experts import HOST_ROWS, Panels
 from tandem.checkpoints.types import ArrayTensor
 from tandem.errors import EngineError
-from tandem.graph.graph import Graph
+from tandem.graph.graph import LOGITS, Graph
 from tandem.graph.nodes import Input
 from tandem.options import EngineOptions
 from tests.backends.test_host_experts import in_a_row, run
-from tests.backends.test_nodes import WIDTH, Parts
+from tests.backends.test_nodes import VOCAB, WIDTH, Parts
 from tests.support.driver import Driver
 from tests.support.oracle import rms
 from tests.support.quantized import KINDS, any_matrix, awkward_inputs
@@ -85,6 +85,25 @@ def test_cuda_pulls_more_experts_the_slower_the_cores_have_been(gpu):
         assert np.count_nonzero(host.residency.picks[0, 1] - before) == left
 
 
+@pytest.mark.parametrize("layers", [1, 2])
+def test_cuda_does_not_pull_over_what_has_streamed(gpu, layers):
+    """The last layer's experts run only at logit positions, so one step may do both."""
+    p, many = Parts(), HOST_ROWS + 1
+    # Pulled experts lie in a row, so the second would land where the first has streamed.
+    x, bias = p.embed(), ArrayTensor("bias", np.float32([-50, 0, 0, 0, -50, -50]))
+    for _ in range(layers):
+        x += p.linear(p.projected(p.norm(x)))
+        x += p.routed(p.norm(x), bias=bias) * 2
+    driver = Driver(Graph({LOGITS: p.head(p.norm(x))}), gpu, rows=many, gpu_experts=0)
+    driver.backend.kernels.hosted.pulled.fill_(1)
+    driver.join(0, [token % VOCAB for token in range(many)])
+    places = driver.forward([(0, 0, many)])
+    streamed = driver.logits(places)
+    pulled = driver.logits(places[-2:])
+    assert rms(pulled - streamed[-2:]) < 0.02 * rms(streamed)
+    assert np.array_equal(driver.logits(places), streamed)
+
+
 def test_cuda_stops_waiting_for_a_dead_host(gpu, monkeypatch):
     monkeypatch.setattr(hosted, "PATIENCE", 0.2)
     driver = Driver(Graph(in_a_row(Parts(), 2)), gpu, gpu_experts=0.4)
@@ -98,8 +117,8 @@ def test_cuda_stops_waiting_for_a_dead_host(gpu, monkeypatch):
 def test_moves_and_the_timeout_in_tritons_interpreter():
     """In a process of its own, since Triton chooses once whether to interpret."""
     files = "tests/backends/cuda/test_hosted.py", "tests/backends/test_host_experts.py"
-    chosen = "dead_host or slower or (where_they_are_used and cuda) or Q4_K or Q6_K or MXFP4"
+    chosen = "dead_host or slower or streamed or (they_are_used and cuda) or Q4_K or Q6_K or MXFP4"
     command = [sys.executable, "-m", "pytest", "-p", "tests.support.interpreter", *files, "-k"]
     root = Path(__file__).parents[3]
     done = subprocess.run([*command, chosen], cwd=root, capture_output=True, text=True)
-    assert "7 passed" in done.stdout, done.stdout + done.stderr
+    assert "9 passed" in done.stdout, done.stdout + done.stderr

@@ -47,7 +47,9 @@ class Hosted:
         taken = self._sizes * [layer.slots for layer in self._layers]
         staging = 0 if residency.fixed else max(self._sizes * residency.slots.shape[1] - taken)
         *starts, end = itertools.accumulate([*taken, staging], initial=0)
-        self._starts, self._staging = np.array(starts[:-1]), (starts[-1], end)
+        self._starts, self._pull_room = np.array(starts[:-1]), int(starts[-1])
+        self._rooms = np.resize([end, self._pull_room], len(taken))[::-1]
+        """By layer. The last may run at a few logit positions, and pull while it still streams."""
         self._slots = torch.empty(end + staging + _UNIT, dtype=torch.uint8, device=device)
         self._places = torch.empty((2, *residency.slots.shape), dtype=torch.int32, device=device)
         """As they are, and once the missing ones have streamed."""
@@ -69,8 +71,6 @@ class Hosted:
 
     def before_step(self) -> None:
         """Moves are queued between two steps, so no kernel sees a slot change."""
-        if self._streaming >= 0:  # Perhaps still, into the room that pulled experts take.
-            torch.cuda.current_stream().wait_stream(self._stream)
         if moves := self.host.residency.moves():
             for layer, expert, slot, _ in moves:
                 self._copy(layer, expert, 1, self._starts[layer] + slot * self._sizes[layer])
@@ -121,7 +121,7 @@ class Hosted:
     def _ask(self, layer: HostLayer, rows: int, gated: Any, routed: dict) -> tuple | None:
         """Pulls gates and ups. Returns the pull of the downs, which runs beside their matmul."""
         number, (_, up, down), size = layer.number, layer.panels, layer.weights.shape[1]
-        room = int(self._staging[0])
+        room = self._pull_room
         self._launch(
             kernels.ask_kernel,
             (rows,),
@@ -152,7 +152,7 @@ class Hosted:
 
     def _start_stream(self, layer: int) -> None:
         self._stream.wait_stream(torch.cuda.current_stream())  # For the room's last readers.
-        self._streaming, target = layer, self._staging[layer % 2]
+        self._streaming, target = layer, self._rooms[layer]
         missing = self.host.residency.slots[layer] < 0
         edges = np.flatnonzero(np.diff(missing, prepend=False, append=False))
         with torch.cuda.stream(self._stream):
@@ -167,8 +167,7 @@ class Hosted:
     def _send_places(self) -> None:
         slots, sizes = self.host.residency.slots, self._sizes[:, None] // _UNIT
         own = self._starts[:, None] // _UNIT + slots * sizes
-        rooms = np.resize(self._staging, len(slots))[:, None] // _UNIT
-        streamed = rooms + ((slots < 0).cumsum(1) - 1) * sizes
+        streamed = self._rooms[:, None] // _UNIT + ((slots < 0).cumsum(1) - 1) * sizes
         places = [np.where(slots < 0, other, own) for other in (kernels.ON_HOST.value, streamed)]
         self._launch.gpu.upload(np.array(places, np.int32), self._places)
 
