@@ -27,6 +27,8 @@ from tandem.options import EngineOptions
 log = logging.getLogger(__name__)
 
 _PROBE_BYTES = 1 << 28
+_READ_SPEED = 0.9
+"""Of a matmul, beside that of a plain read."""
 _CORE_RANGE = re.compile(r"(\d{1,4})(?:-(\d{1,4}))?", re.ASCII)
 
 
@@ -66,7 +68,10 @@ class Device:
         return Memory(host.available_memory())
 
     def bandwidth(self, threads: int | None, size: float) -> float:
-        """Bytes a second, as measured on a part of that size."""
+        """Bytes of weights a second for one token, as measured on a part of that size."""
+        if self.kind is CPU:
+            probe = importlib.import_module("tandem.backends.cpu.probe")
+            return probe.matmul_bandwidth(threads, size)
         count, threads = int(min(size, _PROBE_BYTES)) // 4, threads or host.usable_cores()
         if self.name.startswith("cuda") and self.memory().total:
             import torch
@@ -76,7 +81,7 @@ class Device:
             parts = np.array_split(np.ones(max(count, threads), np.int32), threads)
         with ThreadPoolExecutor(len(parts)) as pool:
             times = timeit.repeat(lambda: [*pool.map(lambda x: int(x.max()), parts)], number=1)
-        return 4 * count / min(times)
+        return _READ_SPEED * 4 * count / min(times)
 
 
 def uses_host_cores(name: str) -> bool:

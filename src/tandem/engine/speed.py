@@ -9,8 +9,6 @@ from tandem.backends.host_experts import PULL_SPEED, HostExperts
 from tandem.engine.memory import Resident
 from tandem.units import format_amount, format_number
 
-_READ_SPEED = 0.9
-"""Of a matmul, beside that of a plain read."""
 _NODE_SECONDS = 4e-6
 
 
@@ -22,7 +20,7 @@ class Placed(NamedTuple):
 
     @classmethod
     def of(cls, name: str, resident: Resident, kind: BackendKind, bandwidth: float) -> "Placed":
-        reading = resident.costs(kind).read_bytes(1) / (bandwidth * _READ_SPEED)
+        reading = resident.costs(kind).read_bytes(1) / bandwidth
         seconds = reading + _NODE_SECONDS * len(resident.graph.nodes)
         return cls(name, int(resident.weight_bytes(kind)), seconds)
 
@@ -34,7 +32,7 @@ def with_host(
     missing, node = float((host.residency.slots < 0).mean()), next(iter(host.layers))
     read = host.memory.size * node.routing.top_k / len(node.up)
     seconds = missing * read / (host.bandwidth + PULL_SPEED * host.link_bandwidth)
-    beyond = max(seconds - read / (bandwidth * _READ_SPEED), 0)  # The two work at the same time.
+    beyond = max(seconds - read / bandwidth, 0)  # The two work at the same time.
     own = Placed.of(device.name, resident, device.kind, bandwidth)
     return [own, Placed("host", host.memory.size, beyond)]
 
