@@ -25,9 +25,9 @@ _GRAPH_BYTES, _GRAPH_LAYERS = 2**29, 64
 that this is enough for. A mixture of 48 layers takes 340 MB, most of it in graphs."""
 _CONTEXT_BYTES = 600 * 2**20
 """The most that CUDA itself has taken for this process by the time that it plans."""
-_UNSEEN_BYTES = 415 * 2**20
-"""The kernels' own, which no graph shows: 385 MiB beside experts on the host. The KV cache gives
-way to it, and weights cannot."""
+_UNSEEN_BYTES, _MOST_UNSEEN_BYTES = 415 * 2**20, 550 * 2**20
+"""The kernels' own and torch's gaps between weights, which no graph shows: 231 to 522 MiB have been
+measured. The KV cache gives way to them, so a context that was asked for gets the larger margin."""
 _LEAST_CONTEXT, _USEFUL_CONTEXT = 4096, 16384
 """A model that leaves a GPU room for less than the first is spread, until it has the second."""
 _PANEL_PADDING = 1.02
@@ -131,7 +131,8 @@ class MemoryPlan:
     @property
     def with_workspaces(self) -> "MemoryPlan":
         """As it may be after loading, for choosing how many weights a device takes."""
-        return replace(self, fixed_bytes=self.fixed_bytes + _UNSEEN_BYTES * (self.kind is CUDA))
+        unseen = _MOST_UNSEEN_BYTES if self.residents[0].options.max_model_len else _UNSEEN_BYTES
+        return replace(self, fixed_bytes=self.fixed_bytes + unseen * (self.kind is CUDA))
 
     def fitted(self) -> "MemoryPlan":
         """If a mixture is too large for the GPU, with as many experts as leave a useful context."""
@@ -148,10 +149,12 @@ class MemoryPlan:
         except OptionError:  # It has no experts, or the host cannot compute them.
             return self
         cache = self.groups.pages_to_run(first.useful_context) * self.page_bytes
-        room = self.allowed_bytes - none.with_workspaces.fixed_bytes
-        room -= first.options.kv_cache_memory_bytes or cache
-        thousandths = int(990 * room / max(most.fixed_bytes - none.fixed_bytes, 1))
-        return with_share(min(max(thousandths, 0), 990) / 1000)
+        room = self.allowed_bytes - (first.options.kv_cache_memory_bytes or cache)
+        spare = room - none.with_workspaces.fixed_bytes
+        thousandths = int(990 * spare / max(most.fixed_bytes - none.fixed_bytes, 1))
+        # Experts are whole, so that may be one too many.
+        plans = (with_share(each / 1000) for each in range(min(thousandths, 990), 0, -1))
+        return next((plan for plan in plans if plan.with_workspaces.fixed_bytes <= room), none)
 
     def require_host(self, free: int) -> None:
         first = self.residents[0]
