@@ -7,7 +7,6 @@ step picks and the GPU lacks are computed by the host's cores, or pulled by the 
 
 import itertools
 import mmap
-import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tandem.backends.timer import median_seconds
 from tandem.graph.graph import Graph
 from tandem.graph.nodes import Experts
 
@@ -24,8 +24,6 @@ them all. So they stream to the GPU, unless their places must be fixed."""
 PULL_SPEED = 0.8
 """Of a kernel that pulls experts over the link, beside that of a long copy."""
 
-_PROBE_SECONDS = 0.25
-"""A shared host's cores vary by a third from one hundredth of a second to the next."""
 _HALF_LIFE = 128
 """Of a pick's weight, in tokens."""
 _MARGIN = 3
@@ -152,11 +150,12 @@ class HostExperts:
     @cached_property
     def bandwidth(self) -> float:
         """Bytes of experts a second that the cores get through, for one token."""
-        first, rng, times = next(iter(self.layers)), np.random.default_rng(0), list[float]()
+        first, rng = next(iter(self.layers)), np.random.default_rng(0)
         x, count, top_k = np.ones((1, first.width)), len(first.up), first.routing.top_k
-        while sum(times) < _PROBE_SECONDS:  # Each turn takes other experts, which are in no cache.
-            route, started = rng.permutation(count)[None] < top_k, time.perf_counter()
+
+        def one_token() -> None:
+            route = rng.permutation(count)[None] < top_k  # Other experts, which are in no cache.
             for layer in range(len(self.layers)):
                 self._compute(layer, x, route)
-            times.append(time.perf_counter() - started)
-        return self.memory.size * top_k / count / float(np.median(times))
+
+        return self.memory.size * top_k / count / median_seconds(one_token)

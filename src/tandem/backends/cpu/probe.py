@@ -1,14 +1,11 @@
 """How fast the cores multiply one token by weights that no cache holds."""
 
-import time
-
 import numpy as np
 
 from tandem.backends.cpu.device import native, open_device
+from tandem.backends.timer import median_seconds
 
-_MOST_BYTES, _SECONDS = 1 << 29, 0.25
-"""A shared host's cores vary by a third from one hundredth of a second to the next."""
-_SIDE = 2048
+_MOST_BYTES, _SIDE = 1 << 29, 2048
 
 
 def matmul_bandwidth(threads: int | None, size: float) -> float:
@@ -20,9 +17,5 @@ def matmul_bandwidth(threads: int | None, size: float) -> float:
     for _ in range(count):
         matrix = native.Matrix(device, "F16", "F16", _SIDE, _SIDE, ones, no_bias)
         program.matmul(x, [native.Matmul(matrix, None, out)], False, 1)
-    times = list[float]()
-    while sum(times) < _SECONDS:
-        started = time.perf_counter()
-        program.run_gathered(np.zeros(1, np.int32), 1)
-        times.append(time.perf_counter() - started)
-    return count * len(ones) / float(np.median(times))
+    seconds = median_seconds(lambda: program.run_gathered(np.zeros(1, np.int32), 1))
+    return count * len(ones) / seconds
