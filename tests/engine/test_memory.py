@@ -173,11 +173,11 @@ def mixture_in(folder):
     return str(folder)
 
 
-@pytest.mark.parametrize("size", [15, 16, 17])
+@pytest.mark.parametrize("size", [16 * GIB, 33 * GIB // 2, 17 * GIB])
 @pytest.mark.parametrize("options", [{}, {"max_model_len": 65536}, {"deterministic": True}])
 def test_a_mixture_keeps_as_many_experts_as_leave_a_useful_context(tmp_path, options, size):
     """A context that was asked for outlasts the most that loading has been seen to take."""
-    folder, card = mixture_in(tmp_path), Memory(size * GIB, size * GIB)
+    folder, card = mixture_in(tmp_path), Memory(size, size)
     unseen = (522 if "max_model_len" in options else 400) * 2**20
     plan = plan_for(folder, CUDA, card, **options).fitted()
     share, useful = plan.residents[0].options.gpu_experts, options.get("max_model_len", 16384)
@@ -186,7 +186,7 @@ def test_a_mixture_keeps_as_many_experts_as_leave_a_useful_context(tmp_path, opt
         plan = plan_for(folder, CUDA, card, gpu_experts=share, **options)
         return replace(plan, fixed_bytes=plan.fixed_bytes + unseen).longest_context
 
-    assert 0.1 < share < 0.6 and context_after_loading(share) >= useful
+    assert 0.2 < share < 0.6 and context_after_loading(share) >= useful
     assert context_after_loading(share + 0.01) < useful
 
 
